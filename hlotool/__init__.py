@@ -1,0 +1,29 @@
+"""Read, rewrite and time XLA HLO for TPUs, without a TPU."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hlotool.hlo.errors import HloError as HloError
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing hlotool costs pytest and the command line nothing.
+_HOMES = {
+    "HloError": "hlotool.hlo.errors",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hlotool' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

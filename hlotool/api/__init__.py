@@ -1,0 +1,1 @@
+"""Wires the parts together: load, prepare, then estimate or optimize."""

@@ -1,0 +1,42 @@
+"""The `hlotool` command. Each subcommand is a module of this package, with a `command` in it."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import click
+
+from hlotool import __version__
+from hlotool.cli.output import say
+from hlotool.hlo.errors import HloError
+
+# Imported when chosen, so that one command doesn't pay for the others' libraries.
+_COMMANDS = [
+    "analyze",
+]
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HloError as error:
+            say(f"error: {error}")
+            sys.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="hlotool")
+def main() -> None:
+    """Read, rewrite and time XLA HLO for TPUs, without a TPU."""

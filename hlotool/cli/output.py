@@ -1,0 +1,60 @@
+"""Where a command's words go: results to standard output or a file, all else to standard error."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+import uuid
+from pathlib import Path
+
+import click
+
+from hlotool.hlo.errors import HloError
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+output_option = click.option(
+    "-o", "--output", type=click.Path(path_type=Path), help="Write to this file, not standard output."
+)
+
+
+def say(message: str) -> None:
+    """Tell the user something. It may quote a dump, so it can't carry terminal escapes."""
+    click.echo(_CONTROL_CHARACTERS.sub("?", message), err=True)
+
+
+def write_result(text: str, output: Path | None) -> None:
+    """Write a command's result. A file is replaced whole or left as it was."""
+    data = text.encode("utf-8", "surrogateescape")
+    if output is None or str(output) == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+        return
+    try:
+        if output.exists() and not output.is_file():
+            output.write_bytes(data)  # a pipe or a device must not be renamed over
+        else:
+            _replace_file(Path(os.path.realpath(output)), data)
+    except OSError as error:
+        raise HloError(
+            f"can't write the result: {error.strerror}",
+            source=str(output),
+            hint="Give -o a file in a folder that exists and that you can write to.",
+        ) from error
+
+
+def _replace_file(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".hlotool-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

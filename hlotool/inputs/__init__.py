@@ -1,0 +1,1 @@
+"""Finds the HLO text in whatever form people hold it."""

@@ -1,0 +1,51 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from hlotool.cli import main
+
+# Set before anything imports jax: otherwise libtpu asks a cloud metadata server where it is.
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tpu") and not importlib.util.find_spec("libtpu"):
+        if os.environ.get("HLOTOOL_REQUIRE_TPU_TESTS"):
+            pytest.fail("libtpu is not installed, and this run must not skip the TPU tests")
+        pytest.skip("needs libtpu: pip install '.[tpu]'")
+
+
+@pytest.fixture(scope="session")
+def faults():
+    return ROOT / "tests/data/faults"
+
+
+@pytest.fixture(scope="session")
+def forms():
+    return ROOT / "tests/data/forms"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return ROOT / "samples"
+
+
+@pytest.fixture
+def cli():
+    """Runs `hlotool ARGS...` in this process. A traceback fails the test."""
+
+    def run(*args, stdin=None):
+        return CliRunner().invoke(main, [str(arg) for arg in args], input=stdin, catch_exceptions=False)
+
+    return run
