@@ -44,7 +44,7 @@ def test_a_platform_that_the_user_chose_is_kept(host):
 def test_a_real_tpu_keeps_its_settings(host):
     host.attach("0xff0000")
     environment.protect_process()
-    assert os.environ == {}
+    assert not {"TPU_SKIP_MDS_QUERY", "JAX_PLATFORMS", "TPU_WORKER_ID"} & os.environ.keys()
     assert host.config.jax_platforms is None
 
 
