@@ -1,0 +1,252 @@
+"""An instruction: one node of the graph, and the value that it computes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from hlotool.hlo import opcodes
+from hlotool.hlo.errors import HloError
+from hlotool.hlo.shape import Shape, join_indexed
+from hlotool.hlo.syntax import NAME, SyntaxFault, scan_attributes, unquote
+
+if TYPE_CHECKING:
+    from hlotool.hlo.computation import Computation
+
+_NAMES = re.compile(NAME)
+
+
+class Instruction:
+    """Compared by identity. Operands change only through methods, which keep `users` in step.
+
+    Attributes stay undecoded text until they are asked for: most of a dump's bytes are in
+    attributes that nobody reads.
+    """
+
+    __slots__ = (
+        "_attributes",
+        "_control_predecessors",
+        "_operands",
+        "_users",
+        "column",
+        "computation",
+        "line",
+        "name",
+        "opcode",
+        "payload",
+        "shape",
+    )
+
+    def __init__(
+        self,
+        computation: Computation,
+        name: str,
+        opcode: str,
+        shape: Shape,
+        operands: tuple[Instruction, ...] = (),
+        attributes: str | dict[str, str] = "",
+        payload: str = "",
+        line: int | None = None,
+        column: int | None = None,
+    ) -> None:
+        """Not for passes: they make instructions with a `Builder`."""
+        self.computation = computation
+        self.name = name
+        self.opcode = opcode
+        self.shape = shape
+        self.payload = payload
+        """What stands in the parentheses of a `parameter` or a `constant`."""
+        self.line = line
+        self.column = column
+        self._attributes = attributes
+        self._operands = operands
+        self._users: dict[Instruction, None] = {}
+        self._control_predecessors: tuple[Instruction, ...] = ()
+        for operand in operands:
+            operand._users[self] = None
+
+    # Edges
+
+    @property
+    def operands(self) -> tuple[Instruction, ...]:
+        return self._operands
+
+    @property
+    def users(self) -> tuple[Instruction, ...]:
+        """Each user once, however often it reads this value."""
+        return tuple(self._users)
+
+    @property
+    def control_predecessors(self) -> tuple[Instruction, ...]:
+        return self._control_predecessors
+
+    @property
+    def is_root(self) -> bool:
+        return self.computation._root is self
+
+    def set_operands(self, operands: Iterable[Instruction]) -> None:
+        operands = self.computation._own(operands)
+        for operand in self._operands:
+            operand._users.pop(self, None)
+        self._operands = operands
+        for operand in operands:
+            operand._users[self] = None
+        self.computation._edited()
+
+    def set_operand(self, index: int, operand: Instruction) -> None:
+        operands = list(self._operands)
+        operands[index] = operand
+        self.set_operands(operands)
+
+    def set_control_predecessors(self, predecessors: Iterable[Instruction]) -> None:
+        self._control_predecessors = self.computation._own(dict.fromkeys(predecessors))
+        self.computation._has_control_edges |= bool(self._control_predecessors)
+        self.computation._edited()
+
+    def replace_uses_with(self, replacement: Instruction) -> None:
+        """Points every user but `replacement` itself, and the root, at `replacement`."""
+        for user in self.users:
+            if user is not replacement:
+                user.set_operands(replacement if operand is self else operand for operand in user._operands)
+        if self.is_root:
+            self.computation.root = replacement
+
+    # Attributes
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        """All attributes by name, each as its HLO text. Edit this dict to change them."""
+        if isinstance(self._attributes, str):
+            try:
+                self._attributes = dict(scan_attributes(self._attributes))
+            except SyntaxFault as fault:
+                raise self.error(f"its attributes are damaged: {fault}") from None
+        return self._attributes
+
+    def attr(self, name: str) -> str | None:
+        """One attribute's text. Cheaper than `attrs`, since it reads no further than it must."""
+        text = self._attributes
+        if not isinstance(text, str):
+            return text.get(name)
+        if name in text:
+            try:
+                for key, value in scan_attributes(text):
+                    if key == name:
+                        return value
+            except SyntaxFault as fault:
+                raise self.error(f"its attributes are damaged: {fault}") from None
+        return None
+
+    def mentions(self, fragment: str) -> bool:
+        """Whether any attribute's value holds `fragment`: a quick test before decoding."""
+        text = self._attributes
+        return fragment in text if isinstance(text, str) else any(fragment in v for v in text.values())
+
+    def required(self, name: str) -> str:
+        value = self.attr(name)
+        if value is None:
+            raise self.error(f"{self.opcode} needs the attribute {name}")
+        return value
+
+    def string(self, name: str) -> str:
+        """An attribute without its quotes and escapes, or "" if it is absent."""
+        return unquote(self.attr(name) or "")
+
+    def flag(self, name: str) -> bool:
+        return self.attr(name) == "true"
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        value = self.required(name) if default is None else self.attr(name) or str(default)
+        try:
+            return int(value)
+        except ValueError:
+            raise self.error(f"{name}={value[:40]} is not an integer") from None
+
+    def ints(self, name: str) -> tuple[int, ...]:
+        """A list such as `dimensions={0,2}`, or () if it is absent."""
+        value = self.attr(name) or ""
+        try:
+            return tuple(map(int, value.strip("{}").replace(",", " ").split()))
+        except ValueError:
+            raise self.error(f"{name}={value[:40]} is not a list of integers") from None
+
+    @property
+    def backend_config(self) -> dict[str, Any]:
+        """A fresh copy of the config, or {} if it is absent or isn't JSON."""
+        try:
+            config = json.loads(self.string("backend_config") or "{}")
+        except (ValueError, RecursionError):
+            return {}
+        return config if isinstance(config, dict) else {}
+
+    @property
+    def parameter_number(self) -> int:
+        return int(self.payload)
+
+    # Called computations
+
+    def callees_of(self, name: str) -> tuple[Computation, ...]:
+        """The computations that the attribute `name` lists."""
+        by_name = self.computation.module._computations
+        try:
+            return tuple([by_name[callee] for callee in _NAMES.findall(self.attr(name) or "")])
+        except KeyError as missing:
+            raise self.error(
+                f"it calls the computation {missing.args[0]}, which the module doesn't define",
+                hint="If the dump was cut or edited, dump it again whole.",
+            ) from None
+
+    def callee(self, name: str) -> Computation:
+        found = self.callees_of(name)
+        if len(found) != 1:
+            raise self.error(f"{self.opcode} needs one computation in {name}")
+        return found[0]
+
+    @property
+    def callees(self) -> tuple[Computation, ...]:
+        """Every computation that it calls. A conditional's are in the order of its operands."""
+        if self.opcode in opcodes.NEVER_CALLS:
+            return ()
+        if self.opcode == "fusion":
+            return self.callees_of("calls")
+        return tuple([callee for name in self.callee_attributes for callee in self.callees_of(name)])
+
+    @property
+    def callee_attributes(self) -> list[str]:
+        """Which of the attributes that name computations it may have."""
+        text = self._attributes
+        return [name for name in opcodes.CALLEE_ATTRIBUTES if name in text]
+
+    @property
+    def has_side_effect(self) -> bool:
+        """Whether it, or anything that it calls, does more than compute its value."""
+        if self.opcode in opcodes.NEVER_CALLS:
+            return False
+        if self.opcode in opcodes.SIDE_EFFECTING or self.flag("custom_call_has_side_effect"):
+            return True
+        return any(inner.has_side_effect for callee in self.callees for inner in callee.instructions)
+
+    def error(self, message: str, hint: str | None = None) -> HloError:
+        """An error that points at this instruction in the user's file."""
+        return HloError(
+            f"{self.name}: {message}",
+            hint=hint or "Correct this instruction, or dump the module again.",
+            source=self.computation.module.source,
+            line=self.line,
+            column=self.column,
+        )
+
+    def __str__(self) -> str:
+        arguments = self.payload or join_indexed([f"%{operand.name}" for operand in self._operands])
+        attributes = self._attributes
+        if not isinstance(attributes, str):
+            attributes = "".join([f", {name}={value}" for name, value in attributes.items()])
+        if self._control_predecessors:
+            names = ", ".join(f"%{other.name}" for other in self._control_predecessors)
+            attributes = f", control-predecessors={{{names}}}{attributes}"
+        return f"%{self.name} = {self.shape} {self.opcode}({arguments}){attributes}"
+
+    def __repr__(self) -> str:
+        return f"<Instruction %{self.name} = {self.shape.bare} {self.opcode}>"

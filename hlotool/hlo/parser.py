@@ -1,0 +1,97 @@
+"""Text to module: the header, the source tables and the computations."""
+
+from __future__ import annotations
+
+import re
+
+from hlotool.hlo.body_parser import BodyParser
+from hlotool.hlo.cursor import Cursor
+from hlotool.hlo.errors import HloError
+from hlotool.hlo.gc_pause import gc_paused
+from hlotool.hlo.module import Module
+from hlotool.hlo.syntax import CUT_SHORT, NAME, STRING, SyntaxFault, expected
+
+_HEADER = re.compile(r"HloModule\b")
+_MODULE_NAME = re.compile(r"%?([^\s,]+)")
+_TABLE = re.compile(
+    rf"(?:FileNames|FunctionNames|FileLocations|StackFrames)(?![\w.\-]|\s*[{{(])"
+    rf"(?:\s*+\d+\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+"
+)
+_ENTRY = re.compile(r"ENTRY\s")
+_BARE_INSTRUCTION = re.compile(rf"(?:ROOT\s+)?%?{NAME}\s*=")
+_RESULT_TYPE = re.compile(r"->[^\n]*?(?=\s*\{\s*(?:\n|//|/\*|ROOT\s|%?[\w.\-]+\s*=|\Z))")
+
+
+def parse(text: str, source: str | None = None) -> Module:
+    """Reads one module. The header may be missing, and so may all but a few instructions.
+
+    This checks the grammar, that operands exist and that no instruction depends on itself.
+    `verify` checks the rest.
+    """
+    cursor = Cursor(text)
+    try:
+        with gc_paused():
+            return _module(cursor, Module("module", source))
+    except SyntaxFault as fault:
+        raise _located(fault, cursor, source) from None
+
+
+def _located(fault: SyntaxFault, cursor: Cursor, source: str | None) -> HloError:
+    line, column = cursor.place(fault.position)
+    message, hint = str(fault), fault.hint or "Correct the text here, or dump the module again."
+    on_unfinished_last_line = line > 1 and cursor.text.find("\n", fault.position) < 0
+    if message.startswith(CUT_SHORT) or on_unfinished_last_line:
+        hint = "The dump looks cut short. Copy or dump it again, whole."
+    return HloError(message, hint=hint, source=source, line=line, column=column)
+
+
+def _module(cursor: Cursor, module: Module) -> Module:
+    if cursor.at_end():
+        raise SyntaxFault("there is no HLO here: the text is empty", 0, "Give the text of an HLO module.")
+    bodies = BodyParser(cursor, module)
+    if cursor.take(_HEADER):
+        name = cursor.take(_MODULE_NAME)
+        if not name:
+            raise expected("the module's name", cursor.text, cursor.position)
+        module.name = name.group(1)
+        module.attrs = cursor.attributes()
+    elif cursor.peek(_BARE_INSTRUCTION):
+        module.entry = bodies.fragment()
+        return module
+    tables = []
+    while table := cursor.take(_TABLE):
+        tables.append(table.group())
+    module.source_tables = "\n\n".join(tables)
+
+    _computation(cursor, module, bodies)
+    while not cursor.at_end():
+        _computation(cursor, module, bodies)
+    if module._entry is None:
+        if "entry_computation_layout" in module.attrs or module.is_scheduled:
+            # XLA printed this header, and it always marks the entry.
+            raise SyntaxFault(f"{CUT_SHORT} before the ENTRY computation", len(cursor.text.rstrip()))
+        module.entry = module.computations[-1]
+    return module
+
+
+def _computation(cursor: Cursor, module: Module, bodies: BodyParser) -> None:
+    start = cursor.skip()
+    if cursor.peek(_HEADER):
+        raise SyntaxFault("a second module starts here", start, "Use hlotool.load, which can choose one.")
+    is_entry = cursor.take(_ENTRY) is not None
+    name = cursor.name("a computation")
+    if name in module._computations:
+        raise SyntaxFault(f"the computation {name} is defined twice", start)
+    if is_entry and module._entry is not None:
+        raise SyntaxFault("a second computation is marked ENTRY", start)
+    if cursor.at("("):
+        # The signature only repeats what the parameters and the root say.
+        cursor.bracketed()
+        if not cursor.take(_RESULT_TYPE):
+            cursor.expect("->")
+            cursor.shape()
+    cursor.expect("{", f"'{{' to open the computation {name}")
+    computation = bodies.computation(name)
+    computation.attrs = cursor.attributes()
+    if is_entry:
+        module.entry = computation

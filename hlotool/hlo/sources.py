@@ -1,0 +1,95 @@
+"""Where in the user's program an instruction came from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from hlotool.hlo.instruction import Instruction
+from hlotool.hlo.syntax import STRING, unquote
+
+_FIELD = re.compile(rf"(\w+)=({STRING}|[\w\-]+)")
+_TABLE_ENTRY = re.compile(rf"(FileNames|FunctionNames|FileLocations|StackFrames)|(\d+)\s*({STRING}|\{{[^}}]*\}})")
+_LIBRARY_PATH = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:jax|flax|optax|haiku|equinox|jaxtyping)[/\\]")
+_MOST_FRAMES = 200
+
+
+@dataclass(frozen=True)
+class SourceLocation:
+    file: str
+    line: int
+    function: str = ""
+
+    def __str__(self) -> str:
+        """The file's own name and the line, which is what fits in a table."""
+        name = re.split(r"[/\\]", self.file)[-1]
+        return f"{name}:{self.line}"
+
+
+def metadata(instruction: Instruction) -> dict[str, str]:
+    """Its own metadata, or for a fusion or an async wrapper that has none, that of what it holds."""
+    text = instruction.attr("metadata")
+    if text is None and instruction.opcode not in ("while", "conditional"):
+        inner = (i.attr("metadata") for callee in instruction.callees for i in reversed(callee.instructions))
+        text = next(filter(None, inner), None)
+    return {key: unquote(value) for key, value in _FIELD.findall(text or "")}
+
+
+def op_name(instruction: Instruction) -> str:
+    """JAX's name stack, such as `jit(step)/transpose(jvp(layer))/dot_general`, or ""."""
+    return metadata(instruction).get("op_name", "")
+
+
+def source_location(instruction: Instruction) -> SourceLocation | None:
+    """The innermost line that isn't in JAX or a neural-network library, else the innermost."""
+    fields = metadata(instruction)
+    if "source_file" in fields:
+        return SourceLocation(fields["source_file"], _number(fields, "source_line"))
+    return _frames(instruction.computation.module.source_tables).location(_number(fields, "stack_frame_id"))
+
+
+def _number(fields: dict[str, str], key: str) -> int:
+    value = fields.get(key, "")
+    return int(value) if value.isdecimal() and len(value) < 19 else 0
+
+
+class _Frames:
+    def __init__(self, text: str) -> None:
+        self._tables: dict[str, dict[int, str]] = {}
+        rows: dict[int, str] = {}
+        for title, index, value in _TABLE_ENTRY.findall(text):
+            if title:
+                rows = self._tables.setdefault(title, {})
+            else:
+                rows[int(index)] = value
+        self._locations: dict[int, SourceLocation | None] = {}
+
+    def location(self, frame: int) -> SourceLocation | None:
+        if frame not in self._locations:
+            stack = self._stack(frame)
+            own = (location for location in stack if not _LIBRARY_PATH.search(location.file))
+            self._locations[frame] = next(own, stack[0] if stack else None)
+        return self._locations[frame]
+
+    def _stack(self, frame: int) -> list[SourceLocation]:
+        stack: list[SourceLocation] = []
+        while (row := self._fields("StackFrames", frame)) and len(stack) < _MOST_FRAMES:
+            place = self._fields("FileLocations", _number(row, "file_location_id"))
+            file = self._name("FileNames", _number(place, "file_name_id"))
+            function = self._name("FunctionNames", _number(place, "function_name_id"))
+            stack.append(SourceLocation(file, _number(place, "line"), function))
+            # XLA prints the parent's id plus one, and a parent comes before its child.
+            frame = min(_number(row, "parent_frame_id"), frame) - 1
+        return [location for location in stack if location.file]
+
+    def _fields(self, table: str, index: int) -> dict[str, str]:
+        return dict(_FIELD.findall(self._tables.get(table, {}).get(index, "")))
+
+    def _name(self, table: str, index: int) -> str:
+        return unquote(self._tables.get(table, {}).get(index, ""))
+
+
+@lru_cache(maxsize=4)
+def _frames(text: str) -> _Frames:
+    return _Frames(text)

@@ -1,0 +1,74 @@
+"""How far through the compiler a module is, and how many devices it is for."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Literal
+
+from hlotool.hlo import opcodes
+from hlotool.hlo.groups import replica_groups, source_target_pairs
+from hlotool.hlo.limits import MAX_DEVICES
+from hlotool.hlo.module import Module
+
+Stage = Literal["lowered", "partitioned", "compiled"]
+
+_TILE_ASSIGNMENT = re.compile(r"devices=\[([\d,]{1,200})\]")
+_MESH = re.compile(r"(?:sdy\.)?mesh<?\[([^\]]*)\]")
+_MESH_AXIS_SIZE = re.compile(r"=\s*(\d{1,9})")
+_PARTITIONER_CALLS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.")
+
+
+def stage(module: Module) -> Stage:
+    if module.is_scheduled:
+        return "compiled"
+    if needs_partitioning(module):
+        return "lowered"
+    # Fusions alone don't tell: ours leave a module partitioned. XLA's come with tiled layouts.
+    if any(leaf.layout and leaf.layout.tiles for f in module.find("fusion") for leaf in f.shape.leaves()):
+        return "compiled"
+    return "partitioned" if device_count(module) > 1 or "partitioner" in module.hints else "lowered"
+
+
+def needs_partitioning(module: Module) -> bool:
+    """Whether its shapes are still global, so that timing it would put all devices' work on one."""
+    if module.is_scheduled or "partitioner" in module.hints or sharded_device_count(module) == 1:
+        return False
+    for call in module.find("custom-call"):
+        if call.string("custom_call_target").startswith(_PARTITIONER_CALLS):
+            return True
+    # The partitioner renames the entry, and leaves sharding notes on its parameters only.
+    if "_spmd" in module.entry.name:
+        return False
+    if "num_partitions" not in module.attrs or "xla.sdy.meshes" in module.attrs.get("frontend_attributes", ""):
+        return True
+    return not any(
+        i.opcode == "partition-id" or opcodes.synchronous(i.opcode) in opcodes.COLLECTIVE
+        for i in module.instructions()
+    )
+
+
+def sharded_device_count(module: Module) -> int:
+    """The devices that its sharding annotations and meshes speak of."""
+    texts = {module.attrs.get("frontend_attributes", "")}
+    for instruction in module.instructions():
+        if instruction.mentions("devices=[") or instruction.mentions("mesh"):
+            texts.update(instruction.attr(name) or "" for name in ("sharding", "frontend_attributes"))
+    text = " ".join(texts)
+    counts = [math.prod(int(n or 1) for n in sizes.split(",")) for sizes in _TILE_ASSIGNMENT.findall(text)]
+    counts += [math.prod(map(int, _MESH_AXIS_SIZE.findall(axes))) for axes in _MESH.findall(text)]
+    return min(max([1, *counts]), MAX_DEVICES)
+
+
+def device_count(module: Module) -> int:
+    """The devices of one slice: what the header says, or failing that what the module implies."""
+    declared = module.num_partitions * module.replica_count
+    if declared > 1:
+        return declared
+    tables = {}
+    for instruction in module.instructions():
+        if opcodes.synchronous(instruction.opcode) in opcodes.COLLECTIVE:
+            groups = replica_groups(instruction) or source_target_pairs(instruction)
+            tables[id(groups)] = groups
+    named = (device + 1 for groups in tables.values() for group in groups for device in group)
+    return max([*named, 1 if module.is_scheduled else sharded_device_count(module)])
