@@ -6,6 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hlotool.api.loading import load as load
+    from hlotool.api.loading import parse as parse
     from hlotool.hlo.errors import HloError as HloError
 
 __version__ = "0.1.0"
@@ -13,6 +15,8 @@ __version__ = "0.1.0"
 # Names load on first use, so that importing hlotool costs pytest and the command line nothing.
 _HOMES = {
     "HloError": "hlotool.hlo.errors",
+    "load": "hlotool.api.loading",
+    "parse": "hlotool.api.loading",
 }
 
 __all__ = sorted(_HOMES)

@@ -1,0 +1,38 @@
+"""Reads a module from whatever form it is held in."""
+
+from __future__ import annotations
+
+import os
+
+from hlotool import hlo
+from hlotool.inputs.choice import Dump
+from hlotool.inputs.reading import read_content, read_path
+
+
+def parse(text: str | bytes, *, module: str | int | None = None) -> hlo.Module:
+    """Read a module from HLO text, a log or paste that holds some, StableHLO, or a proto's bytes.
+
+    Of several modules the largest is taken, unless `module` gives a name or a number (from 1).
+    The result's `notes` say what was taken. Bad input raises `HloError`; the verifier is not run.
+    """
+    return module_of(read_content(text, _choice(module)))
+
+
+def load(path: str | os.PathLike[str], *, module: str | int | None = None) -> hlo.Module:
+    """Read a module from a file in any form that `parse` takes, a dump folder, or "-" for standard input.
+
+    From a folder the final stage of the largest module is taken, unless `module` gives a name, the
+    number in the files' names, a stage, or "NAME:STAGE".
+    """
+    return module_of(read_path(path, _choice(module)))
+
+
+def module_of(dump: Dump) -> hlo.Module:
+    module = hlo.parse(dump.text, dump.source)
+    module.hints.update(dump.hints)
+    module.notes.extend(dump.notes)
+    return module
+
+
+def _choice(module: str | int | None) -> str | None:
+    return None if module is None else str(module)

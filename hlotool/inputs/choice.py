@@ -1,0 +1,60 @@
+"""The modules that an input holds, and the choice of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from hlotool.hlo.errors import HloError
+
+
+@dataclass(slots=True)
+class Dump:
+    """One module's HLO text, and what its surroundings said about it."""
+
+    text: str
+    source: str | None
+    hints: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A module that could be taken. Only the chosen one is read or converted."""
+
+    name: str
+    size: int
+    read: Callable[[], Dump]
+    number: int = 0
+    stage: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.number} ({self.name})"
+
+
+def choose(candidates: Sequence[Candidate], choice: str | None, source: str | None) -> Candidate:
+    """The largest of the modules that `choice` names: by number, by name, or by part of a name."""
+    return max(matching(candidates, choice, source), key=lambda candidate: candidate.size)
+
+
+def matching(candidates: Sequence[Candidate], choice: str | None, source: str | None) -> list[Candidate]:
+    if not choice:
+        return list(candidates)
+    number = choice.removeprefix("module_")
+    if number.isdecimal():
+        found = [each for each in candidates if str(each.number) == (number.lstrip("0") or "0")]
+    else:
+        found = [each for each in candidates if each.name == choice]
+        found = found or [each for each in candidates if choice in each.name]
+    if not found:
+        hint = f"Give --module a number or a name from: {listing(candidates)}."
+        raise HloError(f"there is no module {choice!r} here", source=source, hint=hint)
+    return found
+
+
+def listing(candidates: Sequence[Candidate], most: int = 12) -> str:
+    """The modules' numbers and names, largest first."""
+    labels = list(dict.fromkeys(each.label for each in sorted(candidates, key=lambda each: -each.size)))
+    rest = len(labels) - most
+    return ", ".join(labels[:most]) + (f" and {rest} more" if rest > 0 else "")

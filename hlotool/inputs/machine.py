@@ -1,0 +1,87 @@
+"""What an input says about the machine, spelled as the command line's options are."""
+
+from __future__ import annotations
+
+import re
+
+from hlotool.inputs import extent
+
+_HINT_KEYS = ("chip", "topology", "slices", "mesh", "vmem_limit", "partitioner")
+_HINT_COMMENT = re.compile(r"// hlotool:(.*)")
+
+# libtpu's names, as (version, variant). It spells the newest in code until the name is public.
+_CHIPS_BY_VERSION = {
+    ("JELLYFISH", ""): "v2",
+    ("DRAGONFISH", ""): "v3",
+    ("PUFFERFISH", ""): "v4",
+    ("VIPERFISH", "lite"): "v5e",
+    ("VIPERFISH", ""): "v5p",
+    ("GHOSTLITE", ""): "v6e",
+    ("6acc60406", ""): "7x",
+    ("GHOSTFISH", ""): "7x",
+}
+_FLAT_CHIPS = {"v2", "v3", "v5e", "v6e"}
+
+# A profile's `device_type_string`, in lower case and without "TPU" or spaces.
+_CHIPS_BY_DEVICE_TYPE = {
+    "v2": "v2",
+    "v3": "v3",
+    "v4": "v4",
+    "v5lite": "v5e",
+    "v5e": "v5e",
+    "v5": "v5p",
+    "v5p": "v5p",
+    "v6lite": "v6e",
+    "v6e": "v6e",
+    "7x": "7x",
+    "v7x": "7x",
+    "v7": "7x",
+}
+
+
+def hints_in_comment(text: str, module_start: int) -> dict[str, str]:
+    """Read `// hlotool: chip=v6e ...` from the line before or after the module's first, or the text's."""
+    line = extent.line_start(text, module_start)
+    start = extent.line_start(text, max(line - 1, 0))
+    if extent.skip_comments(text, 0, module_start) == module_start:
+        start = 0
+    end = extent.line_end(text, extent.line_end(text, module_start) + 1)
+    comment = _HINT_COMMENT.search(text, start, end)
+    pairs = re.findall(r"(\w+)=(\S+)", comment[1]) if comment else []
+    return {key: value for key, value in pairs if key in _HINT_KEYS}
+
+
+def hints_in_target_arguments(text: str) -> dict[str, str]:
+    """Read the chip, topology and slices from a dump folder's `target_arguments.txt`."""
+    one_slice = text.rpartition("tpu_topology_args")[2]
+    version = re.search(r"\bversion: TPU_VERSION_(\w+)", one_slice)
+    variant = re.search(r'\bvariant: "(\w*)"', one_slice)
+    chip = _CHIPS_BY_VERSION.get((version[1], variant[1] if variant else "")) if version else None
+    if chip is None:
+        return {}
+    hints = {"chip": chip}
+    per_host, hosts = _bounds(one_slice, "chips_per_host_bounds"), _bounds(one_slice, "host_bounds")
+    if per_host and hosts:
+        sides = [chips * count for chips, count in zip(per_host, hosts, strict=True)]
+        hints["topology"] = "x".join(map(str, sides[:2] if chip in _FLAT_CHIPS else sides))
+    if (slices := len(re.findall(r"\bslice_info \{", text))) > 1:
+        hints["slices"] = str(slices)
+    return hints
+
+
+def hints_in_flags(text: str) -> dict[str, str]:
+    """Read the scoped VMEM limit from `tpu_comp_env.txt` or a flag file. -1 is the chip's default."""
+    limit = re.search(r"^(?:--)?xla_tpu_scoped_vmem_limit_kib(?:: |=)([1-9]\d*)", text, re.MULTILINE)
+    return {"vmem_limit": f"{limit[1]}KiB"} if limit else {}
+
+
+def chip_of_device_type(device_type: str) -> str | None:
+    return _CHIPS_BY_DEVICE_TYPE.get(device_type.lower().replace("tpu", "").replace(" ", ""))
+
+
+def _bounds(text: str, field: str) -> list[int] | None:
+    block = re.search(rf"\b{field} \{{([^}}]*)\}}", text)
+    if block is None:
+        return None
+    sides = dict(re.findall(r"\b([xyz]): (\d{1,6})", block[1]))
+    return [int(sides.get(axis, 1)) for axis in "xyz"]
