@@ -1,0 +1,31 @@
+"""What one run of a kernel does, on any chip."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlotool.hlo.kernel import Matmul
+
+
+@dataclass(frozen=True, slots=True)
+class KernelWork:
+    """`matmuls` is what the MXU is given. `matmul_flops` leaves out the rows and columns of those that only
+    pad a grouped matmul's tiles. With `source == "cost_estimate"` there are FLOPs but no `matmuls`."""
+
+    matmuls: tuple[Matmul, ...] = ()
+    matmul_flops: float = 0
+    vector_ops: float = 0
+    transcendentals: float = 0
+    cross_lane_elements: float = 0
+    hbm_bytes: float = 0
+    remote_bytes: float = 0  # sent to other devices
+    first_block_bytes: float = 0  # fetched before anything can be computed
+    last_block_bytes: float = 0  # written after everything has been
+    steps: float = 1  # of the grid, or of a pipeline that the kernel runs itself
+    active_steps: float = 1  # those that multiply matrices; all of them in a kernel that never does
+    parallel: bool = False  # two cores can share the grid
+    vmem_bytes: int = 0
+    core: str = "tensorcore"  # or "sparsecore"
+    source: str = "body"  # or "cost_estimate", or "shapes" when only operands and results are counted
+    assumptions: tuple[str, ...] = ()
+    unmodelled: str | None = None  # why the figures are incomplete

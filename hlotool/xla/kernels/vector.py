@@ -1,0 +1,110 @@
+"""What each vector operation of Mosaic costs, in elements."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from hlotool.hlo.kernel import Matmul, Work
+from hlotool.xla.kernels.syntax import Operation, Type
+
+LANES = 128
+
+
+@dataclass(slots=True)
+class Tally:
+    """The work of a region, while it is being read."""
+
+    matmuls: Counter[Matmul] = field(default_factory=Counter)
+    vector_ops: int = 0
+    transcendentals: int = 0
+    cross_lane_elements: int = 0
+
+    def add(self, operation: Operation, result: Type) -> None:
+        _RULES.get(operation.name.rpartition(".")[2], _elementwise)(self, operation, result)
+
+    def work(self) -> Work:
+        matmuls = tuple(replace(matmul, count=count) for matmul, count in self.matmuls.items())
+        return Work(matmuls, self.vector_ops, self.transcendentals, self.cross_lane_elements)
+
+
+def _slots(vector: Type) -> int:
+    """A row takes whole registers, however few of their lanes it fills."""
+    if len(vector.dims) < 2:
+        return vector.elements
+    return math.prod(vector.dims[:-1]) * -(-vector.dims[-1] // LANES) * LANES
+
+
+def _free(tally: Tally, operation: Operation, result: Type) -> None:
+    """Loads and stores have issue slots of their own, and the rest only renames registers."""
+
+
+def _elementwise(tally: Tally, operation: Operation, result: Type) -> None:
+    tally.vector_ops += _slots(result)
+
+
+def _transcendental(tally: Tally, operation: Operation, result: Type) -> None:
+    tally.transcendentals += _slots(result)
+
+
+def _divide(tally: Tally, operation: Operation, result: Type) -> None:
+    """A reciprocal and a multiplication."""
+    tally.transcendentals += _slots(result)
+    tally.vector_ops += _slots(result)
+
+
+def _cross_lane(tally: Tally, operation: Operation, result: Type) -> None:
+    tally.cross_lane_elements += result.elements
+
+
+def _transpose(tally: Tally, operation: Operation, result: Type) -> None:
+    if operation.integers("permutation")[-1:] != [len(result.dims) - 1]:
+        tally.cross_lane_elements += result.elements
+
+
+def _reduce(tally: Tally, operation: Operation, result: Type) -> None:
+    """Registers are first combined elementwise; only the last of each row is reduced across its lanes."""
+    source = operation.operand_types[0]
+    tally.vector_ops += _slots(source)
+    reduced = operation.integers("reduction_dims") or [
+        int(operation.attribute(r"\b(?:axis|dim) = (\d+)") or 0)
+    ]
+    if len(source.dims) - 1 in reduced:
+        tally.cross_lane_elements += LANES * math.prod(
+            size for axis, size in enumerate(source.dims) if axis not in reduced
+        )
+
+
+def _matmul(tally: Tally, operation: Operation, result: Type) -> None:
+    lhs, rhs = operation.operand_types[:2]
+    if numbers := operation.attribute(r"dot_dimension_numbers<([^>]*)>"):
+        lists = [[int(n) for n in re.findall(r"\d+", part)] for part in re.findall(r"\[[^\]]*\]", numbers)]
+        contracted, batched = lists[0], lists[5] if len(lists) > 5 else []
+    else:
+        contracted, batched = [0 if "transpose_lhs = true" in operation.text else 1], []
+    k = math.prod(lhs.dims[axis] for axis in contracted)
+    batch = math.prod(lhs.dims[axis] for axis in batched)
+    if not k * batch:
+        return
+    precision = "highest" if "contract_precision<fp32>" in operation.text else None
+    m, n = lhs.elements // (k * batch), rhs.elements // (k * batch)
+    tally.matmuls[Matmul(m, k, n, lhs.dtype, rhs.dtype, precision)] += batch
+    if len(lhs.dims) - 1 not in contracted:  # the MXU transposes only its right operand for free
+        tally.cross_lane_elements += lhs.elements
+
+
+_Rule = Callable[[Tally, Operation, Type], None]
+_NAMES: dict[_Rule, str] = {
+    _free: "constant load vector_load strided_load shape_cast reshape broadcast splat repeat concatenate "
+    "bitcast extract extract_strided_slice assume_multiple",
+    _transcendental: "exp exp2 expm1 log log2 log1p tanh sqrt rsqrt reciprocal sin cos tan erf powf atan2",
+    _divide: "divf",
+    _cross_lane: "rotate dynamic_rotate gather dynamic_gather sort scan",
+    _transpose: "transpose",
+    _reduce: "multi_reduction reduce_index all_reduce",
+    _matmul: "matmul",
+}
+_RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
