@@ -21,7 +21,7 @@ _PLAIN_LINE = re.compile(
 )
 _INDEX_COMMENT = re.compile(r"/\*index=\d+\*/")
 _ROOT = re.compile(r"ROOT\s+(?!=)")
-_OPCODE_CALL = re.compile(r"[a-z][a-z0-9\-]*\s*\(")
+_OPCODE_CALL = re.compile(r"(?!b\()[a-z][a-z0-9\-]*\s*\(")
 _TUPLE_INDEX = re.compile(r"#(\d{1,9})")
 _INLINE_COMPUTATION = re.compile(rf"\{{(?=(?:\s|//[^\n]*+)*+(?:ROOT\s+)?%?{NAME}\s*=)")
 _NAMES = re.compile(NAME)
@@ -141,7 +141,7 @@ class BodyParser:
         operands, payload = self._arguments(scope, opcode)
         attributes = self._attributes()
         waits = _NAMES.findall(attributes.pop(_CONTROL, ""))
-        name = name or self._invent_name(opcode)
+        name = name or self._invent_name(f"{opcode}.anon")
         instruction = Instruction(
             scope.computation, name, opcode, shape or UNKNOWN, operands, attributes, payload, line, column
         )
@@ -190,7 +190,15 @@ class BodyParser:
             line, column = cursor.place(start)
             attributes = {"index": index.group(1)}
             operand = Instruction(
-                scope.computation, element, "get-tuple-element", UNKNOWN, (operand,), attributes, "", line, column
+                scope.computation,
+                element,
+                "get-tuple-element",
+                UNKNOWN,
+                (operand,),
+                attributes,
+                "",
+                line,
+                column,
             )
             operand.shape = infer_shape(operand)
             scope.computation._members[operand] = None
@@ -204,12 +212,13 @@ class BodyParser:
             if name in attributes:
                 raise SyntaxFault(f"the attribute {name} is given twice", cursor.position)
             if name in opcodes.CALLEE_ATTRIBUTES and cursor.take(_INLINE_COMPUTATION):
-                attributes[name] = f"%{self.computation(self._invent_name(name)).name}"
+                attributes[name] = f"%{self.computation(self._invent_name('_')).name}"
             else:
                 attributes[name] = cursor.attribute_value(name)
         return attributes
 
     def _invent_name(self, stem: str) -> str:
+        """A name that the text doesn't use, spelled as XLA's parser would."""
         if self._written_names is None:
             written = re.finditer(rf"({NAME})\s*(?:= |\{{|\([^\n()]*:)", self._cursor.text)
             self._written_names = {match.group(1) for match in written}

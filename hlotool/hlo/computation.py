@@ -101,7 +101,9 @@ class Computation:
         """Removes an unused instruction. What had to wait for it waits for its control predecessors."""
         self._own([instruction])
         if instruction._users or instruction is self._root:
-            raise instruction.error("it is still used, so it can't be removed", hint="Replace its uses first.")
+            raise instruction.error(
+                "it is still used, so it can't be removed", hint="Replace its uses first."
+            )
         for successor in self.control_successors(instruction):
             others = [other for other in successor.control_predecessors if other is not instruction]
             successor.set_control_predecessors([*others, *instruction.control_predecessors])

@@ -44,7 +44,7 @@ class Cursor:
         return self.text.startswith(literal, self.skip())
 
     def at_shape(self) -> bool:
-        return self.at("(") or starts_array_shape(self.text, self.position)
+        return self.at("(") or self.at("b(") or starts_array_shape(self.text, self.position)
 
     def peek(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         return pattern.match(self.text, self.skip())

@@ -49,7 +49,8 @@ def _module(cursor: Cursor, module: Module) -> Module:
     if cursor.at_end():
         raise SyntaxFault("there is no HLO here: the text is empty", 0, "Give the text of an HLO module.")
     bodies = BodyParser(cursor, module)
-    if cursor.take(_HEADER):
+    has_header = cursor.take(_HEADER) is not None
+    if has_header:
         name = cursor.take(_MODULE_NAME)
         if not name:
             raise expected("the module's name", cursor.text, cursor.position)
@@ -71,6 +72,8 @@ def _module(cursor: Cursor, module: Module) -> Module:
             # XLA printed this header, and it always marks the entry.
             raise SyntaxFault(f"{CUT_SHORT} before the ENTRY computation", len(cursor.text.rstrip()))
         module.entry = module.computations[-1]
+    if not has_header:
+        module.name = f"module_{module.entry.name}"
     return module
 
 

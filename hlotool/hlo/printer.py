@@ -1,4 +1,4 @@
-"""Module to text, in the form that XLA prints."""
+"""Module to text, as XLA prints it but for the signatures, which only repeat the bodies."""
 
 from __future__ import annotations
 
@@ -22,10 +22,9 @@ def module_text(module: Module) -> str:
 def computation_text(computation: Computation) -> str:
     entry = "ENTRY " if computation is computation.module.entry else ""
     root = computation.root
-    parameters = ", ".join(f"{p.name}: {p.shape.bare}" for p in computation.parameters)
     return "\n".join(
         [
-            f"{entry}%{computation.name} ({parameters}) -> {root.shape.bare} {{",
+            f"{entry}%{computation.name} {{",
             *[f"  ROOT {i}" if i is root else f"  {i}" for i in computation.instructions],
             f"}}{_attribute_text(computation.attrs)}",
         ]

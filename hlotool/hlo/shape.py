@@ -45,7 +45,9 @@ class Layout:
     def _fields(self) -> dict[str, list[list[int]]]:
         own = self.details.partition("P(")[0]
         return {
-            key: [[int(n) if n.isdigit() else -1 for n in part.split(",")] for part in value[1:-1].split(")(")]
+            key: [
+                [int(n) if n.isdigit() else -1 for n in part.split(",")] for part in value[1:-1].split(")(")
+            ]
             for key, value in _LAYOUT_FIELD.findall(own.replace(" ", ""))
         }
 
@@ -78,6 +80,8 @@ class Shape:
     elements: tuple[Shape, ...] = ()
     dynamic: tuple[str, ...] = ()
     """Empty for a static shape. Else, for each dimension: "", "<=" (bounded) or "?" (counted as 1)."""
+    is_buffer: bool = False
+    """Written `b(f32[8])`: an array that custom calls update in place."""
 
     @staticmethod
     def parse(text: str) -> Shape:
@@ -172,7 +176,8 @@ class Shape:
     def _text(self) -> str:
         if self.is_tuple:
             return f"({join_indexed([str(element) for element in self.elements])})"
-        return f"{self.bare}{self.layout}" if self.layout else self.bare
+        text = f"{self.bare}{self.layout}" if self.layout else self.bare
+        return f"b({text})" if self.is_buffer else text
 
     def __str__(self) -> str:
         return self._text
@@ -211,6 +216,10 @@ def scan_shape(text: str, position: int, depth: int = 0) -> tuple[Shape, int]:
             return _array(*match.groups()), match.end()
         except ValueError as error:
             raise SyntaxFault(f"bad shape {match.group()[:80]}: {error}", position) from None
+    if text.startswith("b(", position) and (match := _ARRAY.match(text, position + 2)):
+        array, end = scan_shape(text, match.start())
+        if text.startswith(")", end):
+            return replace(array, is_buffer=True), end + 1
     if not text.startswith("(", position):
         raise expected("a shape such as f32[8,128]", text, position)
     if depth >= MAX_NESTING:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from hlotool.hlo import attributes, opcodes
 from hlotool.hlo.groups import device_groups
 from hlotool.hlo.instruction import Instruction
-from hlotool.hlo.shape import Shape, dtype_bits, is_float
+from hlotool.hlo.shape import Layout, Shape, dtype_bits, is_float
 
 UNKNOWN = Shape("opaque")
 """Stands, by identity, for a shape that is still to be inferred."""
@@ -178,7 +178,9 @@ def _broadcast(op: Instruction, x: Shape) -> Shape:
 def _transpose(op: Instruction, x: Shape) -> Shape:
     order = _dimensions(op, x.rank)
     _require(len(order) == x.rank, "its dimensions must name every dimension of its operand")
-    return Shape(x.dtype, tuple(x.dims[d] for d in order))
+    # As in XLA, the layout is the one that leaves the data where it is.
+    layout = Layout(tuple(order.index(d) for d in x.minor_to_major)) if x.dims else None
+    return Shape(x.dtype, tuple(x.dims[d] for d in order), layout)
 
 
 @_rule("reverse", operands=1)
@@ -234,7 +236,8 @@ def _pad(op: Instruction, x: Shape, value: Shape) -> Shape:
     config = attributes.padding(op) if x.dims else []
     _require(len(config) == x.rank, "its padding must cover every dimension of its operand")
     return x.with_dims(
-        low + high + n + max(n - 1, 0) * interior for n, (low, high, interior) in zip(x.dims, config, strict=True)
+        low + high + n + max(n - 1, 0) * interior
+        for n, (low, high, interior) in zip(x.dims, config, strict=True)
     )
 
 
@@ -307,7 +310,10 @@ def _convolution(op: Instruction, lhs: Shape, rhs: Shape, *sparsity: Shape) -> S
     ranks = (len(labels.lhs), len(labels.rhs), len(window))
     if found != wanted or ranks != (lhs.rank, rhs.rank, len(spatial)):
         raise _Mismatch(f"its dim_labels and window don't describe {lhs.bare} and {rhs.bare}")
-    inputs, kernel = dict(zip(labels.lhs, lhs.dims, strict=True)), dict(zip(labels.rhs, rhs.dims, strict=True))
+    inputs, kernel = (
+        dict(zip(labels.lhs, lhs.dims, strict=True)),
+        dict(zip(labels.rhs, rhs.dims, strict=True)),
+    )
     if inputs["f"] != kernel["i"] * op.integer("feature_group_count", 1):
         raise _Mismatch(f"it contracts {inputs['f']} features of {lhs.bare} with {kernel['i']} of {rhs.bare}")
     sizes = {label: w.output_size(inputs[label]) for label, w in zip(spatial, window, strict=True)}

@@ -10,7 +10,9 @@ from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.syntax import STRING, unquote
 
 _FIELD = re.compile(rf"(\w+)=({STRING}|[\w\-]+)")
-_TABLE_ENTRY = re.compile(rf"(FileNames|FunctionNames|FileLocations|StackFrames)|(\d+)\s*({STRING}|\{{[^}}]*\}})")
+_TABLE_ENTRY = re.compile(
+    rf"(FileNames|FunctionNames|FileLocations|StackFrames)|(\d+)\s*({STRING}|\{{[^}}]*\}})"
+)
 _LIBRARY_PATH = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:jax|flax|optax|haiku|equinox|jaxtyping)[/\\]")
 _MOST_FRAMES = 200
 

@@ -40,7 +40,9 @@ def needs_partitioning(module: Module) -> bool:
     # The partitioner renames the entry, and leaves sharding notes on its parameters only.
     if "_spmd" in module.entry.name:
         return False
-    if "num_partitions" not in module.attrs or "xla.sdy.meshes" in module.attrs.get("frontend_attributes", ""):
+    if "num_partitions" not in module.attrs or "xla.sdy.meshes" in module.attrs.get(
+        "frontend_attributes", ""
+    ):
         return True
     return not any(
         i.opcode == "partition-id" or opcodes.synchronous(i.opcode) in opcodes.COLLECTIVE

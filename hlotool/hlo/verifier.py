@@ -79,6 +79,8 @@ class _CollectiveChecks:
         if opcodes.is_async_done(instruction.opcode) or opcodes.is_async_update(instruction.opcode):
             return
         self._check_channel(instruction, kind)
+        if kind == "collective-permute" and instruction.attr("slice_sizes"):
+            return  # the in-place form may send several slices between the same devices
         if kind == "collective-permute":
             self._check_devices(instruction, source_target_pairs(instruction), are_pairs=True)
         elif kind in opcodes.COLLECTIVE:
