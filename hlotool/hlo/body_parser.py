@@ -212,7 +212,7 @@ class BodyParser:
             if name in attributes:
                 raise SyntaxFault(f"the attribute {name} is given twice", cursor.position)
             if name in opcodes.CALLEE_ATTRIBUTES and cursor.take(_INLINE_COMPUTATION):
-                attributes[name] = f"%{self.computation(self._invent_name('_')).name}"
+                attributes[name] = "%" + self.computation(self._invent_name("_")).name
             else:
                 attributes[name] = cursor.attribute_value(name)
         return attributes
