@@ -1,0 +1,100 @@
+"""Hands a Program to XLA. These functions can abort or run for minutes: call them in a child process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hlotool.hlo.errors import HloError
+from hlotool.xla.environment import protect_process
+from hlotool.xla.program import Program
+from hlotool.xla.target import Target
+
+protect_process()
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+from jax._src import compiler  # noqa: E402
+from jax._src.interpreters import mlir  # noqa: E402
+from jax._src.lib.mlir import ir  # noqa: E402
+from jax.experimental import mesh_utils, topologies  # noqa: E402
+from jaxlib import _hlo, _jax, xla_client  # noqa: E402
+
+
+def lowered_text(program: Program) -> str:
+    computation = _jax.mlir.mlir_module_to_xla_computation(
+        program.stablehlo, use_tuple_args=program.tupled_arguments
+    )
+    return _print(computation.get_hlo_module())
+
+
+def compile_for_cpu(program: Program, options: dict[str, Any]) -> None:
+    """Only the dumps that `options` ask for come of this."""
+    _compile(program, jax.devices()[: program.devices], options)
+
+
+def compile_for_tpu(program: Program, options: dict[str, Any], target: Target) -> str:
+    executable = _compile(program, _assign(program, tpu_devices(target)), options)
+    return _print(executable.hlo_modules()[0])
+
+
+def partition_text(text: str, devices: int, shardy: bool, options: dict[str, Any]) -> None:
+    """Like `compile_for_cpu`, from HLO text. XLA's clients take only StableHLO."""
+    module = _hlo.hlo_module_from_text(text)
+    stablehlo = _jax.mlir.hlo_to_stablehlo(module.as_serialized_hlo_module_proto())
+    # An argument or result that has a sharding keeps it, whatever these say.
+    free = (True,)
+    compile_for_cpu(
+        Program(module.name, stablehlo, devices, shardy, free_inputs=free, free_outputs=free), options
+    )
+
+
+def tpu_devices(target: Target) -> list[Any]:
+    """Devices that can be compiled for but not run on, in the order of `target.places()`."""
+    try:
+        devices = topologies.get_topology_desc(**target.libtpu_arguments()).devices
+    except jax.errors.JaxRuntimeError as error:
+        raise HloError(
+            f"libtpu can't describe {target.chip} {'x'.join(map(str, target.topology))}: {error}",
+            hint="Give a --topology that Google Cloud offers for this chip, or dump the partitioned stage.",
+        ) from error
+    return sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.coords[::-1], d.core_on_chip))
+
+
+def _assign(program: Program, devices: list[Any]) -> list[Any]:
+    if program.device_order is not None:
+        return [devices[index] for index in program.device_order]
+    devices = devices[: program.devices]
+    if not program.mesh or getattr(devices[-1], "slice_index", 0):
+        return devices  # over several slices, the first axis crosses them
+    try:
+        return list(mesh_utils.create_device_mesh(program.mesh, devices, allow_split_physical_axes=True).flat)
+    except (AssertionError, NotImplementedError, ValueError):
+        return devices  # they don't form a box
+
+
+def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> Any:
+    jax.config.update("jax_use_shardy_partitioner", program.shardy)
+    client = devices[0].client
+    settings = compiler.get_compile_options(
+        num_replicas=1,
+        num_partitions=len(devices),
+        device_assignment=np.array([[device.id for device in devices]]),
+        env_options_overrides=options,
+        backend=client,
+    )
+    settings.parameter_is_tupled_arguments = program.tupled_arguments
+    settings.executable_build_options.allow_spmd_sharding_propagation_to_parameters = program.free_inputs
+    settings.executable_build_options.allow_spmd_sharding_propagation_to_output = program.free_outputs
+    with mlir.make_ir_context():
+        module = ir.Module.parse(program.stablehlo)
+        return compiler.backend_compile_and_load(
+            client, module, xla_client.DeviceList(tuple(devices)), settings, []
+        )
+
+
+def _print(module: Any) -> str:
+    options = _hlo.HloPrintOptions()
+    options.print_large_constants = True
+    options.print_operand_shape = False
+    text: str = module.to_string(options)
+    return text

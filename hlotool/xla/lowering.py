@@ -1,0 +1,102 @@
+"""From a JAX function to a Program for a TPU, in this process and without touching its arrays' data."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hlotool.hlo.errors import HloError
+from hlotool.xla.environment import protect_process
+from hlotool.xla.program import Program
+from hlotool.xla.target import Target
+
+protect_process()
+
+import jax  # noqa: E402
+from jax._src import source_info_util  # noqa: E402
+from jax._src.interpreters import pxla  # noqa: E402
+
+# A dump's source locations are the user's lines, not ours.
+source_info_util.register_exclusion(f"{Path(__file__).parent.parent}{os.sep}")
+
+
+def lower_function(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: Target
+) -> Program:
+    """A function that is already jitted keeps its shardings, donations and static arguments."""
+    jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
+    with _as_if_on(target):
+        lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=("tpu",))
+    return program_of(lowered._lowering)
+
+
+def program_of(computation: Any, *, keep_device_order: bool = False) -> Program:
+    """`computation` is a `pxla.MeshComputation`: what `jax.stages.Lowered` wraps."""
+    facts = computation.compile_args
+    if facts["host_callbacks"]:
+        raise HloError(
+            f"{computation._name} calls back into Python, which can't be compiled away from its devices",
+            hint="Take jax.debug.print, jax.debug.callback, pure_callback and io_callback out of it.",
+        )
+    free_inputs, free_outputs = pxla.get_prop_to_input_output(
+        facts["in_shardings"], facts["out_shardings"], len(facts["ordered_effects"])
+    )
+    mesh = mesh_of(computation)
+    devices = computation._device_list if keep_device_order else None
+    index = {device: i for i, device in enumerate(devices[0].client.devices())} if devices else {}
+    return Program(
+        name=computation._name,
+        stablehlo=_bytecode(computation.stablehlo()),
+        devices=facts["num_devices"],
+        shardy=bool(jax.config.jax_use_shardy_partitioner),
+        mesh=tuple(mesh.axis_sizes) if mesh else (),
+        device_order=tuple(index[device] for device in devices) if devices else None,
+        tupled_arguments=facts["tuple_args"],
+        free_inputs=tuple(free_inputs),
+        free_outputs=tuple(free_outputs),
+        compiler_options=dict(computation._compiler_options_kvs),
+        libtpu_flags=os.environ.get("LIBTPU_INIT_ARGS"),
+    )
+
+
+def mesh_of(computation: Any) -> Any:
+    """The mesh that spans the computation's devices, or None."""
+    facts = computation.compile_args
+    shardings = itertools.chain(
+        facts["in_shardings"], facts["out_shardings"], facts["intermediate_shardings"] or ()
+    )
+    meshes = [facts["context_mesh"], *(getattr(sharding, "mesh", None) for sharding in shardings)]
+    spanning = [m for m in meshes if m is not None and m.axis_names and m.size == facts["num_devices"]]
+    concrete = [mesh for mesh in spanning if isinstance(mesh, jax.sharding.Mesh)]
+    return next(iter(concrete or spanning), None)
+
+
+def _bytecode(module: Any) -> bytes:
+    buffer = io.BytesIO()
+    module.operation.write_bytecode(buffer)
+    return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def _as_if_on(target: Target) -> Iterator[None]:
+    """Pallas asks which chip it is on, and looks up any kind that it doesn't know in a registry."""
+    from jax._src.pallas.mosaic import tpu_info as home
+    from jax.experimental.pallas import tpu as pallas_tpu
+
+    registry = getattr(home, "registry", {})
+    device = jax.sharding.AbstractDevice(target.device_kind, target.cores_per_device, "tpu")
+
+    def describe() -> Any:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+            return pallas_tpu.get_tpu_info()
+
+    registry["cpu"] = describe
+    try:
+        yield
+    finally:
+        del registry["cpu"]

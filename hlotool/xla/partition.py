@@ -1,0 +1,47 @@
+"""Unpartitioned HLO text to one device's program, through XLA's partitioner. Imports no JAX."""
+
+from __future__ import annotations
+
+import re
+
+from hlotool.xla.stages import watch_partitioner
+from hlotool.xla.worker import run_in_child
+
+_HOW_TO_DUMP = (
+    "Dump it partitioned instead: `hlotool dump SCRIPT.py --stage partitioned`, or run the job with "
+    "XLA_FLAGS='--xla_dump_to=DIR --xla_dump_hlo_pass_re=spmd.*' and give hlotool the file that is named "
+    "*after_*spmd-partitioning*. The compiled module, jit(f).lower(...).compile().as_text(), works too."
+)
+
+# XLA reads `{...}` as garbage, and would fold it into other constants. An opaque call holds its place.
+_ELIDED = re.compile(r"\bconstant\(\{\.\.\.\}\)")
+_PLACEHOLDER = 'custom-call(), custom_call_target="hlotool.elided.{}"'
+_PLACEHOLDER_AFTERWARDS = re.compile(r'custom-call\(\), custom_call_target="hlotool\.elided\.\d+"')
+
+# Beside Shardy's own notes, JAX leaves old-style ones on results. Seeing one, XLA switches Shardy off.
+_RESULT_SHARDING = re.compile(
+    r"( (?:reshape|tuple|get-tuple-element)\(.*?), sharding=\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
+)
+
+
+def partition(text: str, devices: int, *, timeout: float | None = 600) -> str:
+    """Return the program that each of `devices` devices runs, by the CPU compiler's partitioner."""
+    numbers = iter(range(len(text)))  # unequal constants must not look equal
+    text = _ELIDED.sub(lambda _: _PLACEHOLDER.format(next(numbers)), text)
+    shardy = "xla.sdy." in text
+    if shardy and "xla.sdy.FuncResultSharding" in text:
+        text = _RESULT_SHARDING.sub(r"\1", text)
+    with watch_partitioner(devices) as watch:
+        run_in_child(
+            "hlotool.xla.compiler:partition_text",
+            text,
+            devices,
+            shardy,
+            watch.options,
+            doing=f"partitioning the module for {devices} devices",
+            devices=devices,
+            until=watch.poll,
+            timeout=timeout,
+            hint=_HOW_TO_DUMP,
+        )
+        return _PLACEHOLDER_AFTERWARDS.sub("constant({...})", watch.result())

@@ -1,0 +1,166 @@
+"""The child's side of a capture: runs the script as `python SCRIPT` would, and picks one computation."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import source_info_util
+
+from hlotool.hlo.errors import HloError
+from hlotool.xla.lowering import program_of
+from hlotool.xla.script.capture import Capture
+from hlotool.xla.script.disguise import disguise_devices
+from hlotool.xla.script.placeholder import Placeholder
+from hlotool.xla.script.recorder import Recorder, Recording, StopScript
+from hlotool.xla.target import Target
+
+# Audit events that destroy a file, and which of their arguments names it.
+_DESTROYERS = {"os.remove": 0, "os.rename": 1, "os.truncate": 0, "shutil.rmtree": 0}
+_LISTED = 20
+
+
+def run_script(
+    script: Path, source: bytes, arguments: list[str], target: Target, choice: str | None
+) -> Capture:
+    source_info_util.register_exclusion("<string>")  # the line that started this process
+    disguise_devices(target)
+    recorder = Recorder()
+    recorder.install()
+    watch = _Watch(recorder.recordings)
+    try:
+        _execute(script, source, arguments)
+    except StopScript as stop:
+        watch.note(f"Stopped the script: {stop}.")
+    except SystemExit as exit_:
+        if exit_.code:
+            _explain_failure(exit_, script, watch, target)
+    except Exception as error:
+        _explain_failure(error, script, watch, target)
+    finally:
+        watch.active = False
+    chosen = _choose(recorder.recordings, choice, script, watch)
+    program = program_of(chosen.computation, keep_device_order=True)
+    program = dataclasses.replace(
+        program, compiler_options=program.compiler_options | chosen.compiler_options
+    )
+    return Capture(program, tuple(watch.notes))
+
+
+def _execute(script: Path, source: bytes, arguments: list[str]) -> None:
+    path = script.absolute()
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+
+
+class _Watch:
+    """Notes where the run differs from a real one, and keeps made-up results out of the user's files."""
+
+    def __init__(self, recordings: list[Recording]) -> None:
+        self.active = True
+        self.notes: list[str] = []
+        self._recordings = recordings
+        self._read_after = 0  # how many recordings there were when a placeholder was last read
+        self._new_files: list[str] = []
+        Placeholder.on_read = self._on_read
+        Placeholder.on_closure = self._on_closure
+        jax.debug.print = jax.debug.callback = self._skip_callback
+        sys.addaudithook(self._audit)
+
+    @property
+    def read_latest_results(self) -> bool:
+        return 0 < self._read_after == len(self._recordings)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _on_read(self, value: Placeholder) -> None:
+        if self._new_files and value.size > 1:
+            raise StopScript(
+                f"it may have been saving results to {self._new_files[-1]}, and they aren't real"
+            )
+        self._read_after = len(self._recordings)
+        self.note("The script read arrays that were never computed, and saw zeros.")
+
+    def _on_closure(self, value: Placeholder) -> None:
+        self.note(
+            "A jitted function closes over a large array, which was never computed: the dump has zeros "
+            "behind an opt-barrier in its place. Pass it as an argument to avoid that."
+        )
+
+    def _skip_callback(self, *args: Any, **kwargs: Any) -> None:
+        self.note("Left out jax.debug.print and jax.debug.callback.")
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if not (self.active and self._recordings):
+            return
+        if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and not args[2] & os.O_APPEND:
+            name = args[0]
+        elif event in _DESTROYERS:
+            name = args[_DESTROYERS[event]]
+        else:
+            return
+        if isinstance(name, int) or "__pycache__" in (path := os.fsdecode(name)) or path in self._new_files:
+            return
+        if Path(path).is_file() or Path(path).is_dir():
+            raise StopScript(f"it was about to replace {path}, and its results aren't real")
+        if not Path(path).exists():
+            self._new_files.append(path)
+
+
+def _explain_failure(error: BaseException, script: Path, watch: _Watch, target: Target) -> None:
+    """A script that trips over the zeros that it was given has still shown us its program."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == str(script.absolute())]
+    line = own[-1].lineno if own else getattr(error, "lineno", None)
+    cause = f"{type(error).__name__}: {str(error).strip()[:1000]}".removesuffix(": ")
+    if watch.read_latest_results and not _raised_inside_jit(error):
+        watch.note(f"The script then failed at line {line}: {cause.splitlines()[0]}")
+        return
+    raise HloError(
+        f"the script failed: {cause}",
+        source=str(script),
+        line=line,
+        hint=f"It ran with {target.devices} {target.chip} devices, which --topology and --chip change. "
+        "Its own arguments go after `--`.",
+    )
+
+
+def _raised_inside_jit(error: BaseException) -> bool:
+    notes = getattr(error, "__notes__", [])
+    frames = traceback.extract_tb(error.__traceback__)
+    return any("JAX_TRACEBACK_FILTERING" in note for note in notes) or any(
+        Path(frame.filename).name == "pjit.py" for frame in frames
+    )
+
+
+def _choose(recordings: list[Recording], choice: str | None, script: Path, watch: _Watch) -> Recording:
+    if not recordings:
+        raise HloError(
+            "the script called no jitted function",
+            source=str(script),
+            hint="Wrap the step in jax.jit, and call or lower it once. Give the script's arguments after `--`.",
+        )
+    names = [recording.name for recording in recordings]
+    listing = ", ".join(f"{n} {name}" for n, name in enumerate(names[:_LISTED], 1))
+    listing += ", ..." if len(names) > _LISTED else ""
+    matches = [n for n, name in enumerate(names, 1) if choice in (None, str(n), name, f"jit_{name}")]
+    if not matches:
+        raise HloError(
+            f"the script jitted nothing called {choice!r}", source=str(script), hint=f"It jitted: {listing}."
+        )
+    # Of equals the last: a loop's first step may get arguments that aren't yet sharded like the rest's.
+    best = max(matches, key=lambda n: (recordings[n - 1].rank, n))
+    if len(matches) > 1:
+        watch.note(f"Took {best} {names[best - 1]}, the largest of: {listing}. --module takes another.")
+    return recordings[best - 1]

@@ -1,0 +1,122 @@
+"""A Program's HLO text at each stage of compilation, each from a child process. Imports no JAX."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hlotool.hlo.errors import HloError
+from hlotool.xla.environment import require_libtpu
+from hlotool.xla.program import Program
+from hlotool.xla.target import Target
+from hlotool.xla.worker import run_in_child
+
+_COMPILER = "hlotool.xla.compiler"
+# The CPU compiler refuses a flag that it doesn't know, and so all of libtpu's. These bear on partitioning.
+_PARTITIONER_FLAGS = ("xla_dump_", "xla_disable_hlo_passes", "xla_enable_enzyme_comms_opt")
+
+
+def lowered_text(program: Program, *, timeout: float | None = None) -> str:
+    text: str = run_in_child(
+        f"{_COMPILER}:lowered_text", program, doing=f"converting {program.name} to HLO", timeout=timeout
+    )
+    return text
+
+
+def partitioned_text(
+    program: Program,
+    options: Mapping[str, Any] | None = None,
+    *,
+    tpu: Target | None = None,
+    timeout: float | None = None,
+) -> str:
+    """The per-device program, from the CPU compiler's partitioner, or from that of `tpu`."""
+    flags = program.compiler_options | dict(options or {})
+    with watch_partitioner(program.devices if tpu is None else None) as watch:
+        if tpu is None:
+            flags = {name: value for name, value in flags.items() if name.startswith(_PARTITIONER_FLAGS)}
+            call: tuple[Any, ...] = (f"{_COMPILER}:compile_for_cpu", program, flags | watch.options)
+        else:
+            require_libtpu("the TPU's partitioner")
+            call = (f"{_COMPILER}:compile_for_tpu", program, flags | watch.options, tpu)
+        run_in_child(
+            *call,
+            doing=f"partitioning {program.name}",
+            devices=program.devices if tpu is None else 1,
+            until=watch.poll,
+            timeout=timeout,
+            environment=_libtpu_flags(program),
+        )
+        return watch.result()
+
+
+def compiled_text(
+    program: Program, options: Mapping[str, Any] | None = None, *, tpu: Target, timeout: float | None = None
+) -> str:
+    require_libtpu("the compiled stage")
+    text: str = run_in_child(
+        f"{_COMPILER}:compile_for_tpu",
+        program,
+        program.compiler_options | dict(options or {}),
+        tpu,
+        doing=f"compiling {program.name} for {tpu.chip}",
+        timeout=timeout,
+        environment=_libtpu_flags(program),
+        hint="The partitioned stage stops before the TPU compiler, and can be analyzed too.",
+    )
+    return text
+
+
+def _libtpu_flags(program: Program) -> dict[str, str]:
+    return {} if program.libtpu_flags is None else {"LIBTPU_INIT_ARGS": program.libtpu_flags}
+
+
+class PartitionerWatch:
+    """Waits for XLA to dump the partitioned module, which it does long before a compile ends."""
+
+    def __init__(self, folder: Path, devices: int | None) -> None:
+        self._folder = folder
+        # One CPU device has no partitioner, but a pipeline that removes the shardings.
+        self._alone = devices == 1
+        self._text: str | None = None
+        self.options = {
+            "xla_dump_to": str(folder),
+            "xla_dump_hlo_pass_re": ".*" if self._alone else ".*spmd-partitioning",
+            "xla_dump_hlo_module_re": ".*",
+            "xla_dump_hlo_as_text": True,
+            "xla_dump_large_constants": True,
+        }
+
+    def poll(self) -> str | None:
+        if (path := self._find()) and _is_whole(text := path.read_text(errors="surrogateescape")):
+            self._text = text
+        return self._text
+
+    def result(self) -> str:
+        if self._text is None:
+            raise HloError(
+                "XLA compiled the module without dumping what its partitioner made",
+                hint="Dump the lowered or the compiled stage, and please report your version of jaxlib.",
+            )
+        return self._text
+
+    def _find(self) -> Path | None:
+        if not self._alone:
+            return min(self._folder.glob("*.after_*spmd-partitioning.before_*.txt"), default=None)
+        dumps = sorted(self._folder.glob("*.after_*.before_*.txt"))
+        removal = [path for path in dumps if ".sharding-removal." in path.name]
+        return removal[-1] if removal and removal[-1] != dumps[-1] else None
+
+
+@contextlib.contextmanager
+def watch_partitioner(devices: int | None) -> Iterator[PartitionerWatch]:
+    with tempfile.TemporaryDirectory(prefix="hlotool-") as folder:
+        yield PartitionerWatch(Path(folder), devices)
+
+
+def _is_whole(text: str) -> bool:
+    """XLA may still be writing the file. The entry computation comes last."""
+    return "\nENTRY " in text and text.rstrip().endswith("\n}")
