@@ -47,7 +47,8 @@ def _convert(function: str, data: str | bytes, doing: str, source: str | None) -
     except HloError as error:
         place = _PLACE.search(error.message)
         line, column = (int(place[1]), int(place[2])) if place else (None, None)
-        raise HloError(error.message, source=source, line=line, column=column, hint=_VERSION_HINT) from error
+        cause = _PLACE.sub("", error.message.partition("\n")[0]).replace("JaxRuntimeError: UNKNOWN: ", "")
+        raise HloError(cause, source=source, line=line, column=column, hint=_VERSION_HINT) from error
 
 
 def _dump(text: str, source: str | None, replicas: int, partitions: int) -> Dump:

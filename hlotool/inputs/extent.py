@@ -66,7 +66,7 @@ def end_of_fence(text: str, start: int, end: int) -> int:
 
 
 def end_of_hlo(text: str, start: int, end: int) -> int:
-    """Just past the last computation. A module that is cut short keeps its stump, for the parser to report."""
+    """Just past the last computation. A module cut short keeps its stump, for the parser to report."""
     instruction = last_instruction(text, start, end)
     closing = None if instruction is None else _CLOSING_BRACE.search(text, instruction, end)
     if closing is None:

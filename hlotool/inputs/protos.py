@@ -13,7 +13,7 @@ from hlotool.inputs.wire import Message, WireError
 
 # HloSnapshot holds an HloProto in its field 1, and that holds an HloModuleProto in its own.
 _WRAPPED, _MAX_WRAPPERS = 1, 2
-_NAME, _COMPUTATIONS = 1, 3
+_NAME, _COMPUTATIONS, _PROGRAM_SHAPE = 1, 3, 4
 
 
 def modules_in_proto(data: bytes, source: str | None) -> list[Candidate]:
@@ -50,8 +50,8 @@ def module_in_proto(data: memoryview, source: str | None) -> Candidate | None:
 
 def _is_module(message: Message) -> bool:
     """A module's field 1 is a name, where a wrapper's is a message."""
-    name = message.blob(_NAME)
-    return len(name) < 4096 and message.text(_NAME).isprintable() and bool(message.blobs(_COMPUTATIONS))
+    has_name = len(message.blob(_NAME)) < 4096 and message.text(_NAME).isprintable()
+    return has_name and bool(message.blobs(_COMPUTATIONS)) and bool(message.blobs(_PROGRAM_SHAPE))
 
 
 def _modules_in_profile(data: bytes, source: str | None) -> list[Candidate]:

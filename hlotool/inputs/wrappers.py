@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from hlotool.inputs.extent import line_end
+
 _TERMINAL_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Web pages and chat tools put in no-break spaces, zero-width spaces and stray byte order marks.
 _LOOKALIKES = {"\xa0": " ", "\u202f": " ", "\u200b": "", "\ufeff": ""}
@@ -11,9 +13,13 @@ _LOOKALIKES_OUTSIDE_STRINGS = re.compile(rf'"(?:[^"\\\n]|\\.)*+"|[{"".join(_LOOK
 
 _PREFIX_TOKENS = re.compile(r"\d+|[ \t]+|[A-Za-z_]+|.")
 _LONGEST_PREFIX = 400
+# Rows of the source tables and later lines of an attribute are printed back as they are written.
+_PADDING_THAT_WOULD_STAY = re.compile(r'^ +(?=\d+ ["{]|"|\}[},])', re.MULTILINE)
 _LOG_LINE = re.compile(r"^(?:[IWEF]\d{4} |\d{4}-\d\d-\d\d[ T])\d\d:\d\d:\d\d.*", re.MULTILINE)
 _HASH_COMMENT = re.compile(r"^[ \t]*#(?: .*|#.*|[A-Z]+.*)?$", re.MULTILINE)
 
+# The apostrophe in a word opens no string, but the one in b'...' does.
+_STRING = re.compile(r"""(?<!\\)(["`]|(?<!\w\w)')((?:[^\\"'`]++|\\.|(?!\1)["'`])*+)\1?""")
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|(.))")
 _SURROGATES = re.compile("[\ud800-\udbff][\udc00-\udfff]|[\ud800-\udc7f\udd00-\udfff]")
 _ESCAPED_LETTERS = {"n": "\n", "r": "\r", "t": "\t"}
@@ -45,7 +51,8 @@ def blank_prefixes(text: str, prefix: str, other_line: str) -> str:
     pattern = "".join(shared).removesuffix("[ \t]*")
     if not pattern:
         return text
-    return re.sub(f"^[ \t]*{pattern}", lambda match: " " * len(match[0]), text, flags=re.MULTILINE)
+    text = re.sub(f"^[ \t]*{pattern}", lambda match: " " * len(match[0]), text, flags=re.MULTILINE)
+    return _PADDING_THAT_WOULD_STAY.sub("", text)
 
 
 def blank_chatter(text: str) -> str:
@@ -53,16 +60,17 @@ def blank_chatter(text: str) -> str:
     return _HASH_COMMENT.sub("", _LOG_LINE.sub("", text))
 
 
-def string_literal(text: str, line_start: int, position: int) -> tuple[str, int]:
-    """The value of the JSON, Python or JavaScript string that `position` is in, and where it ends."""
-    before = text[max(line_start, position - _LONGEST_PREFIX) : position]
-    quotes = list(re.finditer(r"""(?<!\\)["'`]""", before))
-    quote = quotes[-1][0] if quotes else ""
-    start = position - len(before) + (quotes[-1].end() if quotes else 0)
-    body = re.compile(rf"(?:[^\\\n{quote}]++|\\.)*+").match(text, start)
-    assert body  # it can match nothing
-    value = _ESCAPE.sub(_unescape, body[0])
-    return _SURROGATES.sub(_join_surrogates, value), max(body.end(), position + 1)
+def string_literal(text: str, start: int, position: int) -> tuple[str, int]:
+    """The value of the JSON, Python or JavaScript string that `position` is in, and where it ends.
+
+    `start` is outside any string on the same line. Without quotes, the string is the rest of the line.
+    """
+    end = line_end(text, position)
+    literal = next((each for each in _STRING.finditer(text, start, end) if each.end() > position), None)
+    body, end = (
+        (literal[2], literal.end()) if literal and literal.start() < position else (text[start:end], end)
+    )
+    return _SURROGATES.sub(_join_surrogates, _ESCAPE.sub(_unescape, body)), end
 
 
 def _token_patterns(line: str) -> list[str]:
