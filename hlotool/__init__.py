@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hlotool.api.comparing import compare as compare
     from hlotool.api.loading import load as load
     from hlotool.api.loading import parse as parse
     from hlotool.hlo.errors import HloError as HloError
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that importing hlotool costs pytest and the command line nothing.
 _HOMES = {
     "HloError": "hlotool.hlo.errors",
+    "compare": "hlotool.api.comparing",
     "load": "hlotool.api.loading",
     "parse": "hlotool.api.loading",
 }

@@ -15,6 +15,7 @@ from hlotool.hlo.errors import HloError
 # Imported when chosen, so that one command doesn't pay for the others' libraries.
 _COMMANDS = [
     "analyze",
+    "compare",
 ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from hlotool.hlo.errors import HloError
 
@@ -19,26 +20,35 @@ class Dump:
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
-    """A module that could be taken. Only the chosen one is read or converted."""
+class Option:
+    """Something that `--module` can name."""
 
     name: str
     size: int
-    read: Callable[[], Dump]
-    number: int = 0
-    stage: str = ""
+    number: int = field(default=0, kw_only=True)
 
     @property
     def label(self) -> str:
         return f"{self.number} ({self.name})"
 
 
-def choose(candidates: Sequence[Candidate], choice: str | None, source: str | None) -> Candidate:
+@dataclass(frozen=True, slots=True)
+class Candidate(Option):
+    """A module that could be taken. Only the chosen one is read or converted."""
+
+    read: Callable[[], Dump]
+    stage: str = ""
+
+
+_Option = TypeVar("_Option", bound=Option)
+
+
+def choose(candidates: Sequence[_Option], choice: str | None, source: str | None) -> _Option:
     """The largest of the modules that `choice` names: by number, by name, or by part of a name."""
     return max(matching(candidates, choice, source), key=lambda candidate: candidate.size)
 
 
-def matching(candidates: Sequence[Candidate], choice: str | None, source: str | None) -> list[Candidate]:
+def matching(candidates: Sequence[_Option], choice: str | None, source: str | None) -> list[_Option]:
     if not choice:
         return list(candidates)
     number = choice.removeprefix("module_")
@@ -53,7 +63,7 @@ def matching(candidates: Sequence[Candidate], choice: str | None, source: str | 
     return found
 
 
-def listing(candidates: Sequence[Candidate], most: int = 12) -> str:
+def listing(candidates: Sequence[Option], most: int = 12) -> str:
     """The modules' numbers and names, largest first."""
     labels = list(dict.fromkeys(each.label for each in sorted(candidates, key=lambda each: -each.size)))
     rest = len(labels) - most

@@ -144,7 +144,7 @@ def _candidate(stages: list[_DumpFile], file: _DumpFile, read: ReadFile) -> Cand
     """A module is as large as its final stage, whichever stage is read."""
     size = stages[-1].path.stat().st_size
     return Candidate(
-        file.parts["name"], size, partial(read, file.path), int(file.parts["number"]), file.stage
+        file.parts["name"], size, partial(read, file.path), file.stage, number=int(file.parts["number"])
     )
 
 

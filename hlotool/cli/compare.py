@@ -1,0 +1,38 @@
+"""`hlotool compare`: a real profile beside the model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hlotool.api.comparing import compare
+from hlotool.cli.options import machine_options
+from hlotool.cli.output import output_option, write_result
+from hlotool.report.comparison import comparison_json, comparison_text
+
+
+@click.command("compare")
+@click.argument("profile", metavar="PROFILE")
+@click.argument("dump", metavar="[DUMP]", required=False)
+@click.option("--module", metavar="NAME|N", help="Which program, if not the one that took longest.")
+@machine_options
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option(
+    "--top", type=click.IntRange(min=0), default=20, show_default=True, help="Ops in the table; 0 for all."
+)
+@output_option
+def command(
+    profile: str, dump: str | None, form: str, top: int, output: Path | None, collectives: str, **options: Any
+) -> None:
+    """Set a real TPU profile's times beside the predicted ones, op by op.
+
+    PROFILE is an .xplane.pb, a .trace.json.gz or the profiler's folder. DUMP is the compiled module,
+    for a profile that doesn't hold it.
+    """
+    if collectives != "as-compiled":
+        raise click.UsageError("A profile is compared with the program as it ran: leave out --collectives.")
+    comparison = compare(profile, dump, **options)
+    text = comparison_json(comparison) if form == "json" else comparison_text(comparison, top=top or None)
+    write_result(text, output)

@@ -1,0 +1,83 @@
+"""A comparison of a profile with the model, as text or JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from hlotool.api.comparison import ComparedOp, Comparison
+
+_HEADINGS = ("op", "runs", "share", "measured", "predicted", "error", "on")
+_LONGEST_NAME = 40
+_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"))
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def comparison_json(comparison: Comparison) -> str:
+    return json.dumps(comparison.to_dict(), indent=2) + "\n"
+
+
+def comparison_text(comparison: Comparison, *, top: int | None = None) -> str:
+    """`top` limits the table to the costliest ops."""
+    sections = [
+        _summary(comparison),
+        _table(comparison, top),
+        _section(
+            "No prediction", [f"{share:6.1%}  {why}" for why, share in comparison.uncovered_shares.items()]
+        ),
+        _section("Notes", [*comparison.notes]),
+        _section("Assumed", [*comparison.assumptions]),
+    ]
+    # Names come from the profile, and must not reach a terminal as escapes.
+    return _CONTROL_CHARACTERS.sub("?", "\n\n".join("\n".join(lines) for lines in sections if lines)) + "\n"
+
+
+def _summary(comparison: Comparison) -> list[str]:
+    runs = "1 run" if comparison.runs == 1 else f"{comparison.runs:,} runs"
+    lines = [f"{comparison.program} on {comparison.chip or 'an unknown chip'}: medians of {runs}, per device"]
+    if comparison.measured_step_seconds is not None:
+        step = f"Step: measured {_time(comparison.measured_step_seconds)}"
+        if comparison.predicted_step_seconds is not None:
+            step += f", predicted {_time(comparison.predicted_step_seconds)}"
+        lines.append(step)
+    if (error := comparison.time_weighted_error) is None:
+        lines.append("Ops: none could be predicted")
+    else:
+        lines.append(
+            f"Ops: time-weighted error {error:.1%}, over {comparison.covered_share:.1%} of their time"
+        )
+    return lines
+
+
+def _table(comparison: Comparison, top: int | None) -> list[str]:
+    shown, whole = comparison.ops[:top], comparison.op_seconds or 1.0
+    rows = [_HEADINGS, *(_row(op, whole) for op in shown)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>>>>><", widths, strict=True))
+        for row in rows
+    ]
+    if rest := len(comparison.ops) - len(shown):
+        lines.append(f"and {rest:,} more; --top 0 lists all")
+    return [line.rstrip() for line in lines]
+
+
+def _row(op: ComparedOp, whole_seconds: float) -> tuple[str, ...]:
+    return (
+        op.name if len(op.name) <= _LONGEST_NAME else f"...{op.name[3 - _LONGEST_NAME :]}",
+        f"{op.runs:,}",
+        f"{op.total_seconds / whole_seconds:.1%}",
+        _time(op.measured_seconds),
+        "-" if op.predicted_seconds is None else _time(op.predicted_seconds),
+        "-" if op.error is None else f"{op.error:+.0%}",
+        op.resource or "",
+    )
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return [f"{title}:", *(f"  {line}" for line in lines)] if lines else []
+
+
+def _time(seconds: float) -> str:
+    scale, unit = next(((scale, unit) for scale, unit in _UNITS if seconds >= scale), (1e-9, "ns"))
+    return f"{seconds / scale:,.4g} {unit}"
