@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from hlotool.costmodel.kernels.call import Call, bind, plain_inputs
 from hlotool.costmodel.kernels.constants import Constants
+from hlotool.costmodel.kernels.counting import UncountableError, run
 from hlotool.costmodel.kernels.fallback import declared_work, kernel_config, opaque_work
 from hlotool.costmodel.kernels.grouped import grouped_inputs
-from hlotool.costmodel.kernels.run import UncountableError, run
 from hlotool.costmodel.kernels.splash import attention_inputs
 from hlotool.costmodel.kernels.totals import total, vmem_bytes
 from hlotool.costmodel.kernels.work import KernelWork

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hlotool.costmodel.kernels.constants import Constants
-from hlotool.costmodel.kernels.run import UncountableError
+from hlotool.costmodel.kernels.counting import UncountableError
 from hlotool.hlo import Instruction, Shape
 from hlotool.hlo.kernel import Kernel, grid_index
 
@@ -67,7 +67,7 @@ def bind(instruction: Instruction, kernel: Kernel, constants: Constants) -> Call
 
 
 def plain_inputs(call: Call) -> Inputs:
-    """For a kernel of no known family. An axis whose size is data is taken to cover the array that it indexes."""
+    """For a kernel of no known family. An axis whose size is data is taken to cover its array."""
     grid = tuple(_covering(call, axis) if size is None else size for axis, size in enumerate(call.grid))
     notes = [f"The grid of kernel {call.kernel.name} depends on data: it is taken to cover its operands."]
     return Inputs(call.tables, grid, tuple(notes) if None in call.grid else ())

@@ -110,7 +110,7 @@ def _recognise(call: Call) -> _Splash | None:
 
 
 def _sequence(call: Call, number: int) -> tuple[int, int] | None:
-    """The length and block size of the sequence: of the last two dimensions, the one that is stepped through."""
+    """The sequence's length and block size: of the last two dimensions, the one that is stepped through."""
     buffer = call.kernel.buffers[number]
     if buffer.index_map is None or len(buffer.dims) < 2:
         return None
@@ -175,8 +175,12 @@ def _upcoming(values: list[int | None]) -> list[int]:
 
 
 def _patterns(splash: _Splash, kinds: dict[_Block, int], visited: list[_Block]) -> list[int]:
+    """For each step, which of the stored partial blocks it needs."""
+    numbers: dict[int, int] = {}
+
     def pattern(held: int, stepped: int) -> int:
-        return splash.blocking.pattern(*((stepped, held) if splash.by_column else (held, stepped)))
+        offset = splash.blocking.pattern(*((stepped, held) if splash.by_column else (held, stepped)))
+        return numbers.setdefault(offset, len(numbers))
 
     return _upcoming([pattern(*block) if kinds.get(block) == PARTIAL else None for block in visited])
 
@@ -208,9 +212,9 @@ def _jax_tables(splash: _Splash, mask: Mask) -> list[list[int]]:
         padding = [(line[0][0], -1)] * (width - len(kept))
         visited += padding + kept if splash.by_column else kept + padding
     data_next = _upcoming([block[1] if block in kinds else None for block in visited])
-    if shrunk:  # shrinking pads with block 0, and doesn't look ahead
-        data_next = [max(block[1], 0) for block in visited]
     tables = [data_next, [kinds.get(block, SKIPPED) for block in visited], _patterns(splash, kinds, visited)]
+    if shrunk:  # its padding points at block 0, and doesn't look ahead
+        tables = [[0 if b[1] < 0 else value for value, b in zip(t, visited, strict=True)] for t in tables]
     if splash.by_column:
         tables = [[value for offset in range(width) for value in table[offset::width]] for table in tables]
     return [table * heads for table in tables[: splash.tables]]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from hlotool.costmodel.kernels.call import Call, Inputs
-from hlotool.costmodel.kernels.run import Counts
+from hlotool.costmodel.kernels.counting import Counts
 from hlotool.costmodel.kernels.work import KernelWork
 from hlotool.hlo.kernel import Buffer, Copy, Matmul
 
@@ -105,7 +105,7 @@ def _copied(call: Call, counts: Counts, copy: Copy) -> float:
 
 
 def vmem_bytes(call: Call) -> int:
-    """Blocks, scratch, and the most that is allocated at once. The compiler adds room for spilled registers."""
+    """Blocks, scratch, and the most that is allocated at once. Not the registers that the compiler spills."""
     kernel = call.kernel
     sizes = [
         _tiled_bytes(buffer) * buffer.copies if buffer.space == "vmem" else 0 for buffer in kernel.buffers

@@ -49,13 +49,14 @@ class Translation:
         self.kernel, self.opaque = kernel, opaque
         self.events: dict[Event, int] = {}
         self.program = Line("def run(steps, memory, counts, spend):", (), None, None)
-        #: For each grid axis, the positions that the code singles out, or None if it may treat all differently.
+        #: For each grid axis, the positions that the code singles out, or None if all may differ.
         self.special: list[set[int] | None] = [set() for _ in grid]
         self._values: dict[k.Value, k.Value] = {k.grid_size(axis): size for axis, size in enumerate(grid)}
         self._values.update({k.grid_index(axis): f"g{axis}" for axis in range(len(grid)) if grid[axis] != 1})
         self._values.update({k.grid_index(axis): 0 for axis in range(len(grid)) if grid[axis] == 1})
         self._names = (f"x{number}" for number in itertools.count())
         self._stored = {each.buffer for each in walk(kernel.body) if isinstance(each, k.Store)}
+        self._unknown_stops: set[k.Value] = set()
         self._singled_out: dict[Line, int] = {}
         self._loops: list[tuple[Line, str, str, set[str]]] = []
 
@@ -222,6 +223,11 @@ class Translation:
     def _for(self, loop: k.For, scope: _Scope) -> None:
         bounds = self._read(loop.bounds)
         if None in bounds:
+            # Pallas follows such a loop with one for the trips that unrolling leaves over.
+            if loop.bounds[0] in self._unknown_stops:
+                return self._bind(loop.results, ())
+            if bounds[1] is None:
+                self._unknown_stops.add(loop.bounds[1])
             return self._once(loop, scope)
         carried, counter, weight = self._variables(loop.results), next(self._names), next(self._names)
         self._update(loop.results, carried, self._read(loop.initial), scope)

@@ -46,7 +46,7 @@ class Operation:
     def operand_types(self) -> list[Type]:
         """Only those that are vectors or memory."""
         signature = self.text.rpartition(" : (")[2].rpartition(") -> ")[0]
-        return [_shaped(*match, "") for match in _SHAPED.findall(signature)]
+        return [_shaped(kind, sizes, element, "") for kind, sizes, element in _SHAPED.findall(signature)]
 
 
 @dataclass(frozen=True, slots=True)
