@@ -16,6 +16,8 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["hlotool.pytest_plugin", "tests.fixtures.programs", "tests.fixtures.running"]
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -1,0 +1,234 @@
+"""Runs two modules on the same random data, in this process, and compares what they return.
+
+Rounding would hide a wrong gradient inside `w - 0.01 * g`, and no fixed tolerance suits both a sum of
+two terms and a deep network. So there are two checks:
+
+1. The mathematics. Both modules are run in f64, and must agree in every element to nine digits.
+2. The rounding. Both are run in their own types, and the second may stray from the f64 result only a few
+   times as far as the first does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hlotool.hlo import Module
+from hlotool.hlo.attributes import constant_values
+from hlotool.hlo.shape import is_float
+from hlotool.xla.checking.inputs import LAST_RESORTS, TRIALS, Inputs
+from hlotool.xla.checking.obstacles import obstacle, replace_markers
+from hlotool.xla.checking.origins import Origins
+from hlotool.xla.checking.verdict import Equivalence
+from hlotool.xla.checking.widen import widened
+from hlotool.xla.dtypes import epsilon, numpy_dtype
+from hlotool.xla.execute import Executable
+from hlotool.xla.portable import portable
+
+_F64_TOLERANCE = 1e-9
+# f64 rounds 5e8 times finer than f32. A result that is all cancellation gets this share of its f32 error.
+_F64_SHARE_OF_NOISE = 1e-6
+_ROUNDING_GROWTH = 8  # times the first module's error
+_ROUNDING_FLOOR = 4  # times the gap between neighbouring numbers of the result's type
+
+
+class _Side:
+    """One module, compiled in each precision when that is first needed."""
+
+    def __init__(self, original: Module, keep_structure: bool = False) -> None:
+        self._original = original.copy()
+        replace_markers(self._original)
+        self._keep_structure = keep_structure
+        self.module = portable(self._original)
+        self.results = self.module.entry.root.operands
+        self.signature = {
+            "devices": [str(self.module.num_partitions)],
+            "arguments": [parameter.shape.bare for parameter in self.module.entry.parameters],
+            "results": [result.shape.bare for result in self.results],
+        }
+
+    @cached_property
+    def wide(self) -> Executable:
+        return Executable(widened(self.module))
+
+    @cached_property
+    def native(self) -> Executable:
+        return Executable(
+            portable(self._original, keep_structure=True) if self._keep_structure else self.module
+        )
+
+    def describe(self, number: int) -> str:
+        return f"result {number} ({self.results[number].name}, {self.results[number].shape.bare})"
+
+
+def compare(
+    before: Module, after: Module, seed: int = 0, tolerance: float | None = None, keep_structure: bool = False
+) -> Equivalence:
+    """With `keep_structure`, XLA gets the fusions and asynchronous collectives of `after` as they are."""
+    if reason := obstacle(before) or obstacle(after):
+        return Equivalence("not verified", reason)
+    first, second = _Side(before), _Side(after, keep_structure)
+    if reason := next(_signature_differences(first, second), None):
+        return Equivalence("different", reason)
+    with np.errstate(all="ignore"):
+        return _Comparison(first, second, tolerance).run(seed)
+
+
+class _Comparison:
+    def __init__(self, first: _Side, second: _Side, tolerance: float | None) -> None:
+        self._first, self._second = first, second
+        self._given_tolerance = tolerance or 0.0
+        self._tolerance = tolerance or max(_F64_TOLERANCE, _rounding_of_new_constants(first, second))
+        self._uninformed = dict.fromkeys(range(len(first.results)), "NaN or infinite")
+        self._errors: list[tuple[list[Any], list[Any], list[float]]] = []
+
+    def run(self, seed: int) -> Equivalence:
+        inputs = Inputs(self._first.module)
+        for count, trial in enumerate(TRIALS + LAST_RESORTS, start=1):
+            if reason := self._try(inputs.draw(trial, seed)):
+                return Equivalence("different", reason)
+            if count >= len(TRIALS) and not self._vacuous():
+                break
+        if reason := self._rounding_difference():
+            return Equivalence("different", reason)
+        if reason := self._vacuous():
+            return Equivalence("not verified", reason)
+        results, devices = len(self._first.results), self._first.module.num_partitions
+        return Equivalence(
+            "equal",
+            f"{_counted(results, 'result')} on {_counted(devices, 'device')} agreed to {self._tolerance:.0e} "
+            f"in f64, and within rounding in the module's own types, on {count} sets of random data",
+        )
+
+    def _try(self, arguments: list[Any]) -> str | None:
+        expected, found = self._first.wide(arguments), self._second.wide(arguments)
+        rounded: list[Any] = []
+        for number, (want, got) in enumerate(zip(expected, found, strict=True)):
+            if _mismatches(want, got, self._tolerance).any():
+                rounded = rounded or self._first.native(arguments)
+                noise = _F64_SHARE_OF_NOISE * _largest(_numbers(rounded[number]) - _numbers(want))
+                if (wrong := _mismatches(want, got, self._tolerance, noise)).any():
+                    return f"{self._first.describe(number)} {_describe_mismatch(want, got, wrong)}"
+            self._note_information(number, want)
+        errors = list(map(_relative_error, expected, self._second.native(arguments)))
+        self._errors.append((arguments, expected, errors))
+        return None
+
+    def _note_information(self, number: int, values: Any) -> None:
+        values = _numbers(values)
+        finite = np.isfinite(values)
+        # A mask may be half infinite by design, but NaNs mean that the inputs were wrong for it.
+        if number not in self._uninformed or np.isnan(values).mean() > 0.1 or finite.mean() < 0.25:
+            if not values.size:
+                self._uninformed.pop(number, None)
+        elif values[finite].any():
+            del self._uninformed[number]
+        else:
+            self._uninformed[number] = "zero"
+
+    def _vacuous(self) -> str | None:
+        """A flag, a scalar or a constant may well be zero. An array of computed numbers should not be."""
+        origins = Origins(self._first.module)
+        everything = len(self._uninformed) == len(self._first.results)
+        for number, what in self._uninformed.items():
+            result = self._first.results[number]
+            matters = what != "zero" or (is_float(result.shape.dtype) and result.shape.element_count > 1)
+            if everything or (matters and origins.of([result], lambda value: value.operands)):
+                return (
+                    f"{self._first.describe(number)} was {what} on all data tried, so agreeing proves nothing"
+                )
+        return "the module returns no arrays" if everything else None
+
+    def _rounding_difference(self) -> str | None:
+        """Judged on the second module's best trial: rounding can tip a top-k or a relu on any one."""
+        noise: list[list[float]] = []
+        for number, result in enumerate(self._first.results):
+            errors = [errors[number] for _, _, errors in self._errors if not math.isnan(errors[number])]
+            if not errors or not (is_float(result.shape.dtype) or result.shape.dtype.startswith("c")):
+                continue
+            floor = _ROUNDING_FLOOR * epsilon(result.shape.dtype) + max(
+                self._given_tolerance, self._tolerance
+            )
+            if min(errors) <= floor:
+                continue
+            noise = noise or [
+                list(map(_relative_error, expected, self._first.native(arguments)))
+                for arguments, expected, _ in self._errors
+            ]
+            own = float(np.nanmax([trial[number] for trial in noise]))
+            if min(errors) > floor + _ROUNDING_GROWTH * own:
+                return (
+                    f"{self._first.describe(number)} is the same in f64, but in the module's own types its "
+                    f"relative error grew from {own:.1e} to {min(errors):.1e}"
+                )
+        return None
+
+
+def _signature_differences(first: _Side, second: _Side) -> Iterator[str]:
+    for what, old in first.signature.items():
+        new = second.signature[what]
+        if len(old) != len(new):
+            yield f"the number of {what} changed from {len(old)} to {len(new)}"
+        yield from (f"the {what} changed: {a} became {b}" for a, b in zip(old, new, strict=False) if a != b)
+
+
+def _rounding_of_new_constants(first: _Side, second: _Side) -> float:
+    """A pass that turns `x / 3` into `x * 0.333` has rounded, and running in f64 doesn't undo that."""
+    known = {value for value, _ in _float_constants(first.module)}
+    new = {(value, dtype) for value, dtype in _float_constants(second.module) if value not in known}
+    # A constant with digits to spare, such as 0.25 or 3, is exact.
+    rounded = [dtype for value, dtype in new if (math.frexp(value)[0] * 16) % 1]
+    return max((epsilon(dtype) * (0.5 if dtype in ("bf16", "f16") else 8) for dtype in rounded), default=0)
+
+
+def _float_constants(module: Module) -> Iterator[tuple[float, str]]:
+    for constant in module.find("constant"):
+        if (dtype := constant.shape.dtype) in ("bf16", "f16", "f32"):
+            values = np.array(constant_values(constant) or [], np.float64).astype(numpy_dtype(dtype))
+            yield from ((abs(float(value)), dtype) for value in np.unique(values) if np.isfinite(value))
+
+
+def _numbers(array: Any) -> Any:
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64, copy=False)
+
+
+def _largest(array: Any) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def _mismatches(want: Any, got: Any, tolerance: float, noise: float = 0) -> Any:
+    if want.dtype.kind not in "fc":
+        return want != got
+    # The median, since one mask value of -1e30 must not excuse all the other elements.
+    sizes = np.abs(want[np.isfinite(want) & (want != 0)])
+    typical = np.median(sizes) if sizes.size else 0
+    close = np.isfinite(want) & (np.abs(got - want) <= tolerance * (np.abs(want) + typical) + noise)
+    return ~(close | (got == want) | np.isnan(want))
+
+
+def _relative_error(exact: Any, rounded: Any) -> float:
+    """NaN where there is nothing to measure against."""
+    finite = np.isfinite(exact := _numbers(exact))
+    error = np.linalg.norm(_numbers(rounded)[finite] - exact[finite])
+    size = np.linalg.norm(exact[finite])
+    if not 0 < size < math.inf:
+        return math.nan
+    return float(error / size) if np.isfinite(error) else math.inf
+
+
+def _describe_mismatch(want: Any, got: Any, wrong: Any) -> str:
+    gaps = np.nan_to_num(np.abs(_numbers(got) - _numbers(want)), nan=math.inf)
+    worst = np.unravel_index(np.argmax(np.where(wrong, gaps, -1)), want.shape)
+    device, *index = map(int, worst)
+    return (
+        f"differs in {int(wrong.sum()):,} of {wrong.size:,} elements, most on device {device} at {index}: "
+        f"{want[worst]!s} became {got[worst]!s}"
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,114 @@
+"""What keeps a module from running on a CPU, and stand-ins for the TPU's harmless markers. Imports no JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hlotool.hlo import Builder, Instruction, Module, opcodes
+from hlotool.hlo.attributes import is_elided
+from hlotool.hlo.loops import TripCounts
+from hlotool.hlo.stages import device_count
+
+MOST_DEVICES = 64
+MOST_BYTES = 2 << 30
+MOST_FLOPS = 2e11
+
+_PASS_THROUGH = (
+    "AssumeGatherIndicesInBound",
+    "LayoutConstraint",
+    "MoveToDevice",
+    "MoveToHost",
+    "Sharding",
+    "annotate_device_placement",
+)
+_UNINITIALIZED = ("AllocateBuffer",)
+_CPU_ROUTINES = ("TopK", "lapack_")
+_HOLD_NO_DATA = ("bitcast", "get-tuple-element", "opt-barrier", "tuple")
+
+
+def _target(instruction: Instruction) -> str:
+    return instruction.string("custom_call_target") if instruction.opcode == "custom-call" else ""
+
+
+def _is_foreign(instruction: Instruction) -> bool:
+    target = _target(instruction)
+    known = target in _PASS_THROUGH + _UNINITIALIZED or target.startswith(_CPU_ROUTINES)
+    return bool(target) and not known and not _is_joined_slices(instruction)
+
+
+_OBSTACLES: list[tuple[Callable[[Instruction], bool], str]] = [
+    (lambda i: _target(i) == "tpu_custom_call", "is a TPU kernel, which can't run on a CPU"),
+    (is_elided, "is a constant whose values were elided; dump with --xla_dump_large_constants"),
+    (_is_foreign, "is a custom call to {target}, which a CPU doesn't have"),
+    (lambda i: i.opcode in ("rng", "rng-get-and-update-state"), "draws other random numbers on each run"),
+    (lambda i: i.opcode in opcodes.SIDE_EFFECTING, "talks to the host or to another slice"),
+    (lambda i: any(leaf.dynamic for leaf in i.shape.leaves()), "has a dynamic shape"),
+]
+
+
+def obstacle(module: Module) -> str | None:
+    """Why `module` can't be run here, if it can't."""
+    instructions = [i for computation in module.callees_first((module.entry,)) for i in computation]
+    for applies, reason in _OBSTACLES:
+        if found := next(filter(applies, instructions), None):
+            return f"{found.name} {reason.format(target=_target(found))}"
+    return _too_large(module)
+
+
+def replace_markers(module: Module) -> None:
+    """Custom calls that only tell the TPU compiler something become what they compute."""
+    for call in module.find("custom-call"):
+        b = Builder(call.computation)
+        if _target(call) in _PASS_THROUGH:
+            call.computation.replace(call, call.operands[0])
+        elif _target(call) in _UNINITIALIZED:
+            call.computation.replace(call, b.full(call.shape, 0))
+        elif _is_joined_slices(call):
+            call.computation.replace(call, b.op("concatenate", *call.operands, dimensions=_grown(call)))
+
+
+def _is_joined_slices(call: Instruction) -> bool:
+    return _target(call) == "ConcatBitcast" and len(_grown(call)) == 1
+
+
+def _grown(call: Instruction) -> list[int]:
+    sizes = zip(call.shape.dims, call.operands[0].shape.dims, strict=False)
+    return [d for d, (whole, part) in enumerate(sizes) if whole != part]
+
+
+def _too_large(module: Module) -> str | None:
+    devices = device_count(module)
+    advice = "Verify the same program at a smaller size"
+    if devices > MOST_DEVICES:
+        return f"it is too large to run: {devices} devices, and the limit is {MOST_DEVICES}. {advice}"
+    if (size := _bytes_needed(module) * devices) > MOST_BYTES:
+        return f"it is too large to run: about {size / 2**30:,.1f} GiB, and the limit is 2. {advice}"
+    if (flops := _matmul_flops(module) * devices) > MOST_FLOPS:
+        return f"it is too large to run: {flops:.1e} FLOPs, and the limit is {MOST_FLOPS:.0e}. {advice}"
+    return None
+
+
+def _bytes_needed(module: Module) -> int:
+    """In f64: the arguments, two sets of results, and a few of the largest arrays in between."""
+    entry = module.entry
+    arrays = (i for i in module.instructions() if i.opcode not in _HOLD_NO_DATA)
+    largest = max((leaf.element_count for i in arrays for leaf in i.shape.leaves()), default=0)
+    arguments = sum(parameter.shape.element_count for parameter in entry.parameters)
+    return 8 * (2 * arguments + 4 * entry.root.shape.element_count + 4 * largest)
+
+
+def _matmul_flops(module: Module) -> float:
+    """A rough count: a matmul of m x k by k x n does 2 * sqrt(mk * kn * mn)."""
+    trips = TripCounts(module)
+    totals = {}
+    for computation in module.callees_first((module.entry,)):
+        total = 0.0
+        for i in computation:
+            if i.opcode in opcodes.MATMUL:
+                lhs, rhs = (operand.shape.element_count for operand in i.operands[:2])
+                depth = [i.operands[0].shape.dims[d] for d in i.ints("lhs_batch_dims")]
+                total += 2 * (lhs * rhs * i.shape.element_count / max([1, *depth])) ** 0.5
+            runs = (trips.of(i) or 1) if i.opcode == "while" else 1
+            total += runs * sum(totals[callee] for callee in i.callees)
+        totals[computation] = total
+    return totals[module.entry]

@@ -1,0 +1,29 @@
+"""HLO's element types as NumPy's."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from hlotool.hlo.errors import HloError
+
+_FAMILIES = {"s": "int", "u": "uint", "f": "float", "bf": "bfloat", "c": "complex"}
+
+
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    if dtype == "pred":
+        return np.dtype(bool)
+    if parts := re.fullmatch(r"(s|u|f|bf|c)(\d+)(\w*)", dtype):
+        family, bits, form = parts.groups()
+        name = f"{_FAMILIES[family]}{bits}_{form}".rstrip("_")
+        if scalar := getattr(np, name, None) or getattr(ml_dtypes, name, None):
+            return np.dtype(scalar)
+    raise HloError(f"JAX has no arrays of type {dtype}")
+
+
+def epsilon(dtype: str) -> float:
+    """The gap between 1 and the next number of a floating-point or complex type."""
+    return float(ml_dtypes.finfo(numpy_dtype(dtype)).eps)

@@ -1,0 +1,57 @@
+"""A per-device HLO module as a JAX operation, to be bound inside `jax.shard_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hlotool.hlo import Module
+from hlotool.xla.dtypes import numpy_dtype
+from hlotool.xla.environment import protect_process
+
+protect_process()
+
+import jax  # noqa: E402
+from jax._src.lib.mlir import ir  # noqa: E402
+from jax._src.lib.mlir.dialects import func  # noqa: E402
+from jax.extend.core import Primitive  # noqa: E402
+from jax.interpreters import mlir  # noqa: E402
+from jaxlib import _hlo, _jax  # noqa: E402
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    name: str
+    stablehlo: bytes = field(repr=False)
+    results: tuple[Any, ...] = field(repr=False)
+
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        results: Sequence[Any] = _call.bind(*arrays, module=self)
+        return results
+
+
+def embed(module: Module) -> Embedded:
+    """`module` must be `portable`."""
+    proto = _hlo.hlo_module_from_text(str(module)).as_serialized_hlo_module_proto()
+    leaves = module.entry.root.shape.leaves()
+    results = tuple(jax.core.ShapedArray(leaf.dims, numpy_dtype(leaf.dtype)) for leaf in leaves)
+    return Embedded(module.name, _jax.mlir.hlo_to_stablehlo(proto), results)
+
+
+def _lower(context: Any, *operands: Any, module: Embedded) -> Sequence[Any]:
+    target = context.module_context.module
+    name = mlir.merge_mlir_modules(
+        target,
+        f"hlotool_{module.name}",
+        ir.Module.parse(module.stablehlo),
+        dst_symtab=context.module_context.symbol_table,
+    )
+    callee = context.module_context.symbol_table[name]
+    return list(func.CallOp(callee, list(operands)).results)
+
+
+_call = Primitive("hlotool_module")
+_call.multiple_results = True
+_call.def_abstract_eval(lambda *_, module: module.results)
+mlir.register_lowering(_call, _lower)

@@ -1,0 +1,59 @@
+"""Runs a per-device module on this process's CPU devices. XLA may abort: see `worker` for a safe way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hlotool.hlo import HloError, Module
+from hlotool.xla.dtypes import numpy_dtype
+from hlotool.xla.embedding import embed
+from hlotool.xla.environment import protect_process
+
+protect_process()
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+
+_OPTIONS = {
+    # Round wherever the module says so: two modules are otherwise rounded in different places by luck.
+    "xla_allow_excess_precision": False,
+    # These modules are run a few times, so compiling them is what takes the time.
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
+
+
+class Executable:
+    """A `portable` module, compiled. Each argument and result has a leading axis over the devices."""
+
+    def __init__(self, module: Module) -> None:
+        count, available = module.num_partitions, jax.devices("cpu")
+        if count > len(available):
+            raise HloError(
+                f"{module.name} needs {count} devices, and this process has {len(available)}",
+                hint=f"Set JAX_NUM_CPU_DEVICES={count} before JAX starts.",
+            )
+        mesh = jax.sharding.Mesh(np.array(available[:count]), ("device",))
+        by_device = jax.sharding.PartitionSpec("device")
+        sharding = jax.sharding.NamedSharding(mesh, by_device)
+        call = embed(module)
+
+        def on_each_device(*arrays: Any) -> list[Any]:
+            results = call(*[jax.lax.squeeze(array, [0]) for array in arrays])
+            return [jax.lax.expand_dims(result, [0]) for result in results]
+
+        mapped = jax.shard_map(
+            on_each_device, mesh=mesh, in_specs=by_device, out_specs=by_device, check_vma=False
+        )
+        with jax.enable_x64(True):
+            arguments = [
+                jax.ShapeDtypeStruct((count, *p.shape.dims), numpy_dtype(p.shape.dtype), sharding=sharding)
+                for p in module.entry.parameters
+            ]
+            lowered = jax.jit(mapped, out_shardings=sharding, keep_unused=True).lower(*arguments)
+            self._compiled = lowered.compile(compiler_options=_OPTIONS)
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        with jax.enable_x64(True):
+            return [np.asarray(result) for result in self._compiled(*arguments)]
