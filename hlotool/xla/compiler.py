@@ -19,6 +19,10 @@ from jax._src.lib.mlir import ir  # noqa: E402
 from jax.experimental import mesh_utils, topologies  # noqa: E402
 from jaxlib import _hlo, _jax, xla_client  # noqa: E402
 
+_PLACEMENT = "annotate_device_placement"
+# The CPU has one memory, so its compiler forgets what a program offloads to the host.
+_KEEP_PLACEMENTS = {"xla_disable_hlo_passes": "strip-memory-placement-annotations"}
+
 
 def lowered_text(program: Program) -> str:
     computation = _jax.mlir.mlir_module_to_xla_computation(
@@ -28,8 +32,11 @@ def lowered_text(program: Program) -> str:
 
 
 def compile_for_cpu(program: Program, options: dict[str, Any]) -> None:
-    """Only the dumps that `options` ask for come of this."""
-    _compile(program, jax.devices()[: program.devices], options)
+    """Only the dumps that `options` ask for come of this.
+
+    One device plays every part: nothing will run, and XLA refuses more than 2,048 real CPU devices.
+    """
+    _compile(program, jax.devices()[:1] * program.devices, options | _KEEP_PLACEMENTS)
 
 
 def compile_for_tpu(program: Program, options: dict[str, Any], target: Target) -> str:
@@ -87,9 +94,21 @@ def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> A
     settings.executable_build_options.allow_spmd_sharding_propagation_to_output = program.free_outputs
     with mlir.make_ir_context():
         module = ir.Module.parse(program.stablehlo)
+        if client.platform == "cpu":
+            module.operation.walk(_rename_placement)
         return compiler.backend_compile_and_load(
             client, module, xla_client.DeviceList(tuple(devices)), settings, []
         )
+
+
+def _rename_placement(operation: Any) -> Any:
+    """Gives placements the names that the TPU compiler does before it partitions."""
+    attributes = operation.attributes
+    if "call_target_name" in attributes and attributes["call_target_name"].value == _PLACEMENT:
+        to_host = "_host" in str(attributes["mhlo.frontend_attributes"])
+        attributes["call_target_name"] = ir.StringAttr.get("MoveToHost" if to_host else "MoveToDevice")
+        attributes["has_side_effect"] = ir.BoolAttr.get(False)
+    return ir.WalkResult.ADVANCE
 
 
 def _print(module: Any) -> str:

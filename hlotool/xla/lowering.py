@@ -84,19 +84,20 @@ def _bytecode(module: Any) -> bytes:
 
 @contextlib.contextmanager
 def _as_if_on(target: Target) -> Iterator[None]:
-    """Pallas asks which chip it is on, and looks up any kind that it doesn't know in a registry."""
-    from jax._src.pallas.mosaic import tpu_info as home
-    from jax.experimental.pallas import tpu as pallas_tpu
+    """Tells Pallas which chip it is on. It asks the current mesh, whose devices may be CPUs."""
+    from jax._src.pallas.mosaic import tpu_info
 
-    registry = getattr(home, "registry", {})
     device = jax.sharding.AbstractDevice(target.device_kind, target.cores_per_device, "tpu")
+    no_axes = jax.sharding.AbstractMesh((), (), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(no_axes) if _no_mesh_is_set() else contextlib.nullcontext():
+        chip = tpu_info.chip_version_from_device_kind(target.device_kind)
+        tpu_info.registry["cpu"] = lambda: tpu_info.get_tpu_info_for_chip(chip, target.cores_per_device)
+        try:
+            yield
+        finally:
+            del tpu_info.registry["cpu"]
+            tpu_info.get_tpu_info.cache_clear()
 
-    def describe() -> Any:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-            return pallas_tpu.get_tpu_info()
 
-    registry["cpu"] = describe
-    try:
-        yield
-    finally:
-        del registry["cpu"]
+def _no_mesh_is_set() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().empty)

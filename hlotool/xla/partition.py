@@ -39,7 +39,6 @@ def partition(text: str, devices: int, *, timeout: float | None = 600) -> str:
             shardy,
             watch.options,
             doing=f"partitioning the module for {devices} devices",
-            devices=devices,
             until=watch.poll,
             timeout=timeout,
             hint=_HOW_TO_DUMP,

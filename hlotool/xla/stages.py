@@ -15,8 +15,6 @@ from hlotool.xla.target import Target
 from hlotool.xla.worker import run_in_child
 
 _COMPILER = "hlotool.xla.compiler"
-# The CPU compiler refuses a flag that it doesn't know, and so all of libtpu's. These bear on partitioning.
-_PARTITIONER_FLAGS = ("xla_dump_", "xla_disable_hlo_passes", "xla_enable_enzyme_comms_opt")
 
 
 def lowered_text(program: Program, *, timeout: float | None = None) -> str:
@@ -33,19 +31,20 @@ def partitioned_text(
     tpu: Target | None = None,
     timeout: float | None = None,
 ) -> str:
-    """The per-device program, from the CPU compiler's partitioner, or from that of `tpu`."""
-    flags = program.compiler_options | dict(options or {})
+    """The per-device program, from the CPU compiler's partitioner, or from that of `tpu`.
+
+    Compiler options reach only the TPU's: the CPU compiler refuses flags that it doesn't know.
+    """
     with watch_partitioner(program.devices if tpu is None else None) as watch:
         if tpu is None:
-            flags = {name: value for name, value in flags.items() if name.startswith(_PARTITIONER_FLAGS)}
-            call: tuple[Any, ...] = (f"{_COMPILER}:compile_for_cpu", program, flags | watch.options)
+            call: tuple[Any, ...] = (f"{_COMPILER}:compile_for_cpu", program, watch.options)
         else:
             require_libtpu("the TPU's partitioner")
+            flags = program.compiler_options | dict(options or {})
             call = (f"{_COMPILER}:compile_for_tpu", program, flags | watch.options, tpu)
         run_in_child(
             *call,
             doing=f"partitioning {program.name}",
-            devices=program.devices if tpu is None else 1,
             until=watch.poll,
             timeout=timeout,
             environment=_libtpu_flags(program),

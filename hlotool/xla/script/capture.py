@@ -45,6 +45,7 @@ def capture(
         devices=target.devices,
         on_output=on_output,
         timeout=timeout,
+        environment={"TF_CPP_MIN_LOG_LEVEL": "2"},  # keeps XLA's warnings out of the script's output
     )
     return captured
 

@@ -111,7 +111,7 @@ def is_placeholder(value: Any) -> bool:
 def _lower_as_constant(value: Placeholder, aval: Any = None) -> Any:
     """Behind the barrier, XLA can't see the zeros and delete the work that uses them."""
     Placeholder.on_closure(value)
-    return hlo.OptimizationBarrierOp([mlir.ir_constant(value._zeros())]).result
+    return hlo.OptimizationBarrierOp([mlir.ir_constant(value._zeros())]).results[0]
 
 
 def _read_through(name: str) -> Callable[..., Any]:

@@ -25,6 +25,7 @@ _LARGEST_REAL = 4 << 20
 _ALL_REAL = 64 << 20
 _TINY = 1 << 10
 _MOST_REAL_OPERATIONS = 100  # in a function of the script's: compiling a model for the CPU is slow
+_MOST_REAL_DEVICES = 1024  # each is a thread
 _TPU_ONLY = {"pallas_call", "core_map", "mpmd_map", "ffi_call", "tpu_custom_call"}
 
 # A loop that has shown nothing new for this long never will.
@@ -33,6 +34,7 @@ _FEWEST_REPEATS = 10
 _PATIENCE_SECONDS = 5
 
 _JAX_FOLDER = str(Path(jax.__file__).parent)
+_UNNAMED = "<unnamed function>"
 
 
 class StopScript(BaseException):
@@ -73,14 +75,14 @@ class Recorder:
     def _jit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """jax.numpy is jitted too. This tells `jax.jit(jnp.dot)` from a plain call of `jnp.dot`."""
         if args:
-            self._jitted_names.add(getattr(args[0], "__name__", ""))
+            self._jitted_names.add(getattr(args[0], "__name__", _UNNAMED))
         return original(*args, **kwargs)
 
     def _call(self, original: Any, *args: Any, **params: Any) -> Any:
         """Every computation comes through here, down to one eager addition."""
         jaxpr, name = params["jaxpr"], params["name"]
         source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-        scripts_own = _JAX_FOLDER not in source or name in self._jitted_names
+        scripts_own = name in self._jitted_names or not (_JAX_FOLDER in source or name == _UNNAMED)
         computation = self._lower(args, params, record=True) if scripts_own else None
         if self._is_cheap(args, params, computation):
             results = original(*args, **params)[0]
@@ -128,6 +130,8 @@ class Recorder:
         devices = max([params["ctx_mesh"].size, *(getattr(s, "num_devices", 1) for s in shardings), 1])
         if computation:
             devices = computation.compile_args["num_devices"]
+        if devices > _MOST_REAL_DEVICES:
+            return False
         results = sum(map(bytes_of, jaxpr.out_avals))
         return weight.largest_array * devices <= _LARGEST_REAL and self._afford(results * devices)
 

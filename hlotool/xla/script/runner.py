@@ -149,7 +149,7 @@ def _choose(recordings: list[Recording], choice: str | None, script: Path, watch
         raise HloError(
             "the script called no jitted function",
             source=str(script),
-            hint="Wrap the step in jax.jit, and call or lower it once. Give the script's arguments after `--`.",
+            hint="Wrap the step in jax.jit and call it once. The script's arguments go after `--`.",
         )
     names = [recording.name for recording in recordings]
     listing = ", ".join(f"{n} {name}" for n, name in enumerate(names[:_LISTED], 1))

@@ -50,7 +50,7 @@ def _concrete(mesh: Any, devices: list[Any]) -> Any:
 
 def _by_compiling(computation: Any) -> list[Any]:
     """GSPMD propagates only inside a compile."""
-    return list(computation.compile({"xla_backend_optimization_level": 0}).output_shardings())
+    return list(computation.compile({"xla_backend_optimization_level": 0})._out_shardings)
 
 
 def _propagate(module: Any, mesh: Any) -> list[list[Any]]:
