@@ -21,7 +21,7 @@ from hlotool.hlo.errors import HloError
 MAX_BYTES = 1 << 30
 # Real dumps shrink up to about 40 times. Past this size, what shrank more is not unpacked further.
 MAX_EXPANSION = 500
-EXPANSION_GRACE_BYTES = 256 << 20
+EXPANSION_GRACE_BYTES = 64 << 20
 MAX_COMPRESSION_LAYERS = 3
 
 STDIN = "<stdin>"
@@ -175,14 +175,14 @@ def _read_file(file: IO[bytes], source: str) -> bytes:
     return file.read()
 
 
-def _read_stream(stream: IO[bytes], source: str | None, packed_bytes: int | None = None) -> bytes:
+def _read_stream(stream: IO[bytes], source: str | None, packed: IO[bytes] | None = None) -> bytes:
     whole = io.BytesIO()
     chunk = stream.read(_HEAD_BYTES)
     _refuse_foreign(chunk, source)
     while chunk:
         size = whole.tell() + len(chunk)
         refuse_oversize(size, source)
-        if packed_bytes and size > max(EXPANSION_GRACE_BYTES, packed_bytes * MAX_EXPANSION):
+        if packed and size > max(EXPANSION_GRACE_BYTES, packed.tell() * MAX_EXPANSION):
             raise HloError(
                 f"unpacks to over {MAX_EXPANSION} times its size, which is past the limit",
                 source=source,
@@ -195,9 +195,10 @@ def _read_stream(stream: IO[bytes], source: str | None, packed_bytes: int | None
 
 def _decompress(data: bytes, kind: str, opener: Callable[[IO[bytes]], Any], source: str | None) -> bytes:
     hint = "Copy or download it again."
+    packed = io.BytesIO(data)
     try:
-        with opener(io.BytesIO(data)) as stream:
-            return _read_stream(stream, source, packed_bytes=len(data))
+        with opener(packed) as stream:
+            return _read_stream(stream, source, packed)
     except EOFError as error:
         raise HloError(f"the {kind} data is cut short", source=source, hint=hint) from error
     except (OSError, zlib.error, lzma.LZMAError) as error:

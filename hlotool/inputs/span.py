@@ -50,14 +50,14 @@ class Span:
         opening = _ESCAPED_OPENING.search(self.text, position, newline if newline >= 0 else self.end)
         return opening is not None and self.quoting < _MAX_QUOTING
 
-    def unquoted(self, position: int) -> tuple[Span, int]:
-        """The value of the string literal that `position` is in, and where the literal ends."""
+    def unquoted(self, position: int, line: int) -> tuple[Span, int]:
+        """The value of the string literal that `position`, on `line`, is in, and where the literal ends."""
         start = max(self.start, self.text.rfind("\n", self.start, position) + 1)
         value, end = wrappers.string_literal(self.text, start, position)
         value = wrappers.normalise(value)
         source = self.source
         if not self.quoting:
-            source = f"{source or 'the text'} (the string on line {self.line_of(position)})"
+            source = f"{source or 'the text'} (the string on line {line})"
         return Span(value, 0, len(value), source, self.quoting + 1), end
 
     def without_prefixes_like(self, position: int) -> Span:

@@ -16,6 +16,7 @@ from hlotool.inputs.raw import FORMS_HINT
 from hlotool.inputs.span import Span
 
 MAX_MODULES = 100_000
+_LONGEST_INSTRUCTION = 1 << 17
 _Item = TypeVar("_Item")
 
 _SEPARATOR = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
@@ -87,15 +88,19 @@ def _sections(span: Span) -> Iterator[Span]:
 
 def _with_headers(section: Span) -> list[Candidate]:
     text = section.text
-    starts = sorted(_limited(_headers(section), section.source))
+    words = _limited(_header_words(section), section.source)
+    starts = [position for position in reversed(words) if _starts_module(section, position)]
     found: list[Candidate] = []
     mentions: list[Candidate] = []
-    quoted_until = section.start
+    quoted_until, line = 0, 1
     for start, end in itertools.pairwise([*starts, section.end]):
         if start < quoted_until:
             continue
         if replace(section, end=end).is_escaped_at(start):
-            inner, quoted_until = replace(section, start=quoted_until).unquoted(start)
+            line += text.count("\n", quoted_until, start)
+            inner, quoted_until = replace(section, start=max(section.start, quoted_until)).unquoted(
+                start, line
+            )
             found += _modules(inner)
             continue
         if end != section.end:
@@ -110,23 +115,27 @@ def _with_headers(section: Span) -> list[Candidate]:
     return found or mentions
 
 
-def _headers(span: Span) -> Iterator[int]:
-    """Where each module's `HloModule` is, from the last: `rfind` is twice as quick as `find`."""
-    text, position = span.text, span.end
-    while (position := text.rfind("HloModule", span.start, position)) >= 0:
-        before = text[max(0, position - 400) : position]
-        prefix = before.rpartition("\n")[2]
-        if _RECOVERY_TABLE_ENTRY.search(before):
-            continue
-        if not prefix.strip() or (
-            _NAMED_HEADER.match(text, position) and _is_wrapper(span, position, prefix)
-        ):
-            yield position
+def _header_words(span: Span) -> Iterator[int]:
+    """Where `HloModule` stands, from the last: `rfind` is twice as quick as `find`."""
+    position = span.end
+    while (position := span.text.rfind("HloModule", span.start, position)) >= 0:
+        yield position
+
+
+def _starts_module(span: Span, position: int) -> bool:
+    before = span.text[max(0, position - 400) : position]
+    if _RECOVERY_TABLE_ENTRY.search(before):
+        return False
+    prefix = before.rpartition("\n")[2]
+    if not prefix.strip():
+        return True
+    return bool(_NAMED_HEADER.match(span.text, position)) and _is_wrapper(span, position, prefix)
 
 
 def _is_wrapper(span: Span, position: int, prefix: str) -> bool:
     """Whether what precedes `HloModule` on its line wraps a module, rather than being part of one."""
-    line = extent.line_start(span.text, position)
+    horizon = max(0, position - _LONGEST_INSTRUCTION)  # a JSON file of many modules is all one line
+    line = max(horizon, span.text.rfind("\n", horizon, position) + 1)
     if _TEST_DIRECTIVE.match(prefix) or extent.SHAPED_INSTRUCTION.match(span.text, line):
         return False
     # Among live instructions a comment is only a comment; a paste is commented all the way down.
@@ -143,7 +152,7 @@ def _without_header(section: Span) -> list[Candidate]:
         return labels or _headerless_module(section)
     position = landmark.start("mlir" if landmark["mlir"] else "hlo")
     if section.is_escaped_at(position):
-        return list(_modules(section.unquoted(position)[0]))
+        return list(_modules(section.unquoted(position, section.line_of(position))[0]))
     # A brace before it means that the landmark follows HLO on its line, not a log's prefix.
     if not any(brace in section.prefix_at(position) for brace in "{}"):
         section = section.without_prefixes_like(position)

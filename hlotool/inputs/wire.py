@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -18,10 +19,13 @@ class Message:
 
     __slots__ = ("_fields",)
 
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: bytes | memoryview, most_fields: int | None = None) -> None:
         self._fields: dict[int, list[int | memoryview]] = {}
-        for number, value in _fields(memoryview(data)):
+        fields = _fields(memoryview(data))
+        for number, value in itertools.islice(fields, most_fields):
             self._fields.setdefault(number, []).append(value)
+        if next(fields, None):
+            raise WireError(f"it has over {most_fields:,} fields")
 
     def integer(self, number: int) -> int:
         value = self._fields.get(number, (0,))[-1]

@@ -19,7 +19,7 @@ _LOG_LINE = re.compile(r"^(?:[IWEF]\d{4} |\d{4}-\d\d-\d\d[ T])\d\d:\d\d:\d\d.*",
 _HASH_COMMENT = re.compile(r"^[ \t]*#(?: .*|#.*|[A-Z]+.*)?$", re.MULTILINE)
 
 # The apostrophe in a word opens no string, but the one in b'...' does.
-_STRING = re.compile(r"""(?<!\\)(["`]|(?<!\w\w)')((?:[^\\"'`]++|\\.|(?!\1)["'`])*+)\1?""")
+_STRING = re.compile(r"""(?<!\\)(["`]|(?<!\w\w)')((?:[^\\\n"'`]++|\\.|(?!\1)["'`])*+)\1?""")
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|(.))")
 _SURROGATES = re.compile("[\ud800-\udbff][\udc00-\udfff]|[\ud800-\udc7f\udd00-\udfff]")
 _ESCAPED_LETTERS = {"n": "\n", "r": "\r", "t": "\t"}
@@ -65,11 +65,12 @@ def string_literal(text: str, start: int, position: int) -> tuple[str, int]:
 
     `start` is outside any string on the same line. Without quotes, the string is the rest of the line.
     """
-    end = line_end(text, position)
-    literal = next((each for each in _STRING.finditer(text, start, end) if each.end() > position), None)
-    body, end = (
-        (literal[2], literal.end()) if literal and literal.start() < position else (text[start:end], end)
-    )
+    literal = next((each for each in _STRING.finditer(text, start) if each.end() > position), None)
+    if literal and literal.start() < position:
+        body, end = literal[2], literal.end()
+    else:
+        end = line_end(text, position)
+        body = text[start:end]
     return _SURROGATES.sub(_join_surrogates, _ESCAPE.sub(_unescape, body)), end
 
 

@@ -18,9 +18,12 @@ _METADATA_NAME, _METADATA_DISPLAY_NAME, _METADATA_STATS = 2, 4, 5
 _STAT_METADATA_ID, _STAT_UNSIGNED, _STAT_SIGNED, _STAT_TEXT, _STAT_BYTES, _STAT_REFERENCE = 1, 3, 4, 5, 6, 7
 _MAP_KEY, _MAP_VALUE = 1, 2
 
+# Far more than a profile has planes or a module has computations. It stops junk that happens to parse.
+_MOST_TOP_FIELDS = 1_000_000
+
 
 def is_profile(data: bytes) -> bool:
-    planes = Message(data).blobs(_SPACE_PLANES)
+    planes = Message(data, _MOST_TOP_FIELDS).blobs(_SPACE_PLANES)
     try:
         return any(Message(plane).text(_PLANE_NAME).startswith(("/device:", "/host:")) for plane in planes)
     except WireError:
