@@ -1,0 +1,35 @@
+import pytest
+
+from hlotool import HloError
+from hlotool.xla.target import Target
+from hlotool.xla.worker import run_in_child
+
+TARGETS = [
+    Target("v3", (4, 2), 1, 16),
+    Target("v4", (2, 2, 2), 1, 8),
+    Target("v5e", (1, 1), 1, 1),
+    Target("v5p", (2, 2, 4), 1, 16),
+    Target("v6e", (2, 4), 2, 16),
+    Target("7x", (2, 2, 1), 1, 8),
+]
+
+DESCRIBE = """[
+    [
+        (d.device_kind, d.num_cores, (getattr(d, "slice_index", 0), tuple(d.coords), d.core_on_chip))
+        for d in sorted(
+            __import__("hlotool.xla.compiler", fromlist="_").tpu_devices(target), key=lambda d: d.id
+        )
+    ]
+    for target in targets
+]"""
+
+
+@pytest.mark.tpu
+def test_our_devices_are_libtpus():
+    actual = run_in_child(eval, DESCRIBE, {"targets": TARGETS}, doing="describing")
+    assert actual == [[(t.device_kind, t.cores_per_device, p) for p in t.places()] for t in TARGETS]
+
+
+def test_a_chip_of_the_users_own_cant_be_compiled_for():
+    with pytest.raises(HloError, match="partitioned stage"):
+        Target("mine", (2, 2), 1, 4).libtpu_arguments()
