@@ -20,7 +20,7 @@ _LONGEST_INSTRUCTION = 1 << 17
 _Item = TypeVar("_Item")
 
 _SEPARATOR = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
-_NAMED_HEADER = re.compile(r"HloModule[ \t]+%?([\w.\-]+)(?=[ \t]*(?:,|$|\\+[rn]))", re.MULTILINE)
+_NAMED_HEADER = re.compile(r"HloModule[ \t\xa0]+%?([\w.\-]+)(?=[ \t]*(?:,|$|\\+[rn]))", re.MULTILINE)
 _HEADER_ATTRIBUTE = re.compile(r", (?:entry_computation_layout|is_scheduled|num_partitions)=")
 # A header's origin_recovery_table quotes whole modules.
 _RECOVERY_TABLE_ENTRY = re.compile(r'\},\n\s*"\n\s*\Z')

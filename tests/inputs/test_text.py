@@ -59,6 +59,7 @@ WRAPPERS = {
     "repr in a notebook": lambda text: f"Out[3]: {text!r}\n",
     "repr of bytes": lambda text: repr(text.encode()),
     "no-break spaces": lambda text: text.replace("  ", "\xa0 "),
+    "no-break spaces in json": lambda text: json.dumps(text.replace(" ", "\xa0", 9), ensure_ascii=False),
     "carriage returns": lambda text: text.replace("\n", "\r"),
     "zero padding": lambda text: text + "\0" * 500,
 }
