@@ -22,8 +22,8 @@ class Computation:
     """
 
     __slots__ = (
+        "_controlled",
         "_graph",
-        "_has_control_edges",
         "_members",
         "_order",
         "_root",
@@ -41,7 +41,7 @@ class Computation:
         self._order: tuple[Instruction, ...] | None = None
         self._root: Instruction | None = None
         self._graph: nx.DiGraph[Instruction] | None = None
-        self._has_control_edges = False
+        self._controlled: dict[Instruction, None] = {}  # those that have had control predecessors
 
     @property
     def instructions(self) -> tuple[Instruction, ...]:
@@ -110,6 +110,7 @@ class Computation:
         for operand in instruction._operands:
             operand._users.pop(instruction, None)
         del self._members[instruction]
+        self._controlled.pop(instruction, None)
         self._edited()
 
     def replace(self, old: Instruction, new: Instruction) -> None:
@@ -128,9 +129,7 @@ class Computation:
         self.remove(old)
 
     def control_successors(self, instruction: Instruction) -> list[Instruction]:
-        if not self._has_control_edges:
-            return []
-        return [other for other in self._members if instruction in other._control_predecessors]
+        return [other for other in self._controlled if instruction in other._control_predecessors]
 
     def reorder(self, order: Iterable[Instruction]) -> None:
         """Sets the schedule exactly as given. The verifier says whether it is a legal one."""
@@ -160,7 +159,7 @@ class Computation:
         self._order = tuple([copies[old] for old in original.instructions])
         self._members = dict.fromkeys(self._order)
         self._root = copies[original.root]
-        self._has_control_edges = original._has_control_edges
+        self._controlled = {copies[old]: None for old in original._controlled}
         self.attrs = dict(original.attrs)
 
     def _own(self, instructions: Iterable[Instruction]) -> tuple[Instruction, ...]:

@@ -102,7 +102,8 @@ class Instruction:
 
     def set_control_predecessors(self, predecessors: Iterable[Instruction]) -> None:
         self._control_predecessors = self.computation._own(dict.fromkeys(predecessors))
-        self.computation._has_control_edges |= bool(self._control_predecessors)
+        if self._control_predecessors:
+            self.computation._controlled[self] = None
         self.computation._edited()
 
     def replace_uses_with(self, replacement: Instruction) -> None:

@@ -164,16 +164,19 @@ class Module:
         self._last_channel_id += 1
         return self._last_channel_id
 
-    def copy(self) -> Module:
-        """An independent module with the same text."""
+    def copy(self, *, entry: Computation | None = None) -> Module:
+        """An independent module with the same text, or with only `entry` and what it calls."""
         clone = Module(self.name, self.source)
         clone.attrs, clone.hints, clone.notes = dict(self.attrs), dict(self.hints), list(self.notes)
         clone.source_tables = self.source_tables
         with gc_paused():
-            for name, computation in self._computations.items():
-                clone._computations[name] = Computation(clone, name)
-                clone._computations[name]._copy_from(computation)
-        clone.entry = clone._computations[self.entry.name]
+            for computation in self.callees_first((entry,)) if entry else self.computations:
+                copy = clone._computations[computation.name] = Computation(clone, computation.name)
+                copy._copy_from(computation)
+        clone.entry = clone._computations[(entry or self.entry).name]
+        if entry and entry is not self.entry:
+            for name in ("entry_computation_layout", "input_output_alias", "buffer_donor"):
+                clone.attrs.pop(name, None)
         return clone
 
     def __deepcopy__(self, memo: dict[int, object]) -> Module:
