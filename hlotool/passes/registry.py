@@ -8,6 +8,13 @@ from hlotool.passes.base import Pass
 
 # Imported when chosen, so that `analyze` doesn't load the passes that it never runs.
 PASSES = {
+    "cleanup": "hlotool.passes.cleanup:CleanUp",
+    "cse": "hlotool.passes.cleanup.subexpressions:CommonSubexpressions",
+    "dce": "hlotool.passes.cleanup.dead_code:DeadCode",
+    "inline": "hlotool.passes.cleanup.inlining:Inline",
+    "reduce-scatter": "hlotool.passes.cleanup.reduce_scatters:ReduceScatters",
+    "simplify": "hlotool.passes.cleanup.simplify:Simplify",
+    "unfuse": "hlotool.passes.cleanup.unfuse:Unfuse",
     "fusion": "hlotool.passes.fusion:Fusion",
 }
 

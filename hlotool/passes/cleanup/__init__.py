@@ -1,0 +1,54 @@
+"""Clean-ups that the passes need. Each is a function over a module, and a pass of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlotool.hlo import Module
+from hlotool.passes.base import Pass, PassContext
+from hlotool.passes.cleanup.dead_code import remove_dead_code
+from hlotool.passes.cleanup.inlining import inline_calls
+from hlotool.passes.cleanup.reduce_scatters import form_reduce_scatters
+from hlotool.passes.cleanup.simplify import simplify
+from hlotool.passes.cleanup.subexpressions import merge_common_subexpressions
+from hlotool.passes.cleanup.unfuse import unfuse
+
+__all__ = [
+    "CleanUp",
+    "clean_up",
+    "form_reduce_scatters",
+    "inline_calls",
+    "merge_common_subexpressions",
+    "remove_dead_code",
+    "simplify",
+    "to_dataflow",
+    "unfuse",
+]
+
+
+@dataclass(frozen=True)
+class CleanUp(Pass):
+    """Inline, simplify, merge repeats, form reduce-scatters and remove dead code."""
+
+    name: ClassVar[str] = "cleanup"
+
+    def run(self, module: Module, context: PassContext) -> None:
+        clean_up(module, context)
+
+
+def clean_up(module: Module, context: PassContext | None = None, *, merge_collectives: bool = True) -> None:
+    """What XLA does to any module before it fuses it."""
+    remove_dead_code(module, context)
+    inline_calls(module, context)
+    simplify(module, context)
+    merge_common_subexpressions(module, context, collectives=merge_collectives)
+    form_reduce_scatters(module, context)
+    module.remove_unused_computations()
+
+
+def to_dataflow(module: Module, context: PassContext | None = None) -> None:
+    """Leaves any partitioned or compiled module unfused, unscheduled and synchronous, with dots."""
+    unfuse(module, context)
+    # Two matmuls that each gather for themselves can each be decomposed.
+    clean_up(module, context, merge_collectives=False)

@@ -1,0 +1,162 @@
+"""Undoes a compile: fusions, bitcasts, matmuls written as convolutions, prefetches, layouts and the schedule.
+
+Left alone, each with its reason: a fusion around a custom call or a transfer in flight, a bitcast that no
+reshape or transpose equals, and transfers to and from the host.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
+from hlotool.hlo.attributes import slice_bounds
+from hlotool.hlo.shape import dtype_bits, is_float
+from hlotool.passes.base import Pass, PassContext
+from hlotool.passes.cleanup import bitcasts
+from hlotool.passes.cleanup.convolutions import as_dot
+from hlotool.passes.cleanup.dead_code import remove_dead_code
+from hlotool.passes.cleanup.effects import Effects, main_computations, touches_host
+from hlotool.passes.cleanup.inlining import Inliner
+from hlotool.passes.cleanup.layouts import drop_layouts, is_laid_out
+from hlotool.passes.cleanup.simplify import simplify
+from hlotool.passes.cleanup.sweep import sweep
+
+_HINTS = ("AssumeGatherIndicesInBound",)  # custom calls that return their operand
+_KEEPS_ITS_CONFIG = ("custom-call", "fusion", "while", "send", "recv", "send-done", "recv-done", "call")
+_KEEPS_ITS_TYPE = opcodes.COLLECTIVE | frozenset(
+    """broadcast concatenate dynamic-slice dynamic-update-slice gather pad reduce reshape reverse slice
+    transpose""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Unfuse(Pass):
+    """Turn a fused or compiled module back into plain, unscheduled instructions."""
+
+    name: ClassVar[str] = "unfuse"
+
+    def run(self, module: Module, context: PassContext) -> None:
+        unfuse(module, context)
+
+
+def unfuse(module: Module, context: PassContext | None = None) -> None:
+    is_compiled = is_laid_out(module)
+    if module.is_scheduled:
+        _drop_schedule(module)
+    elif not is_compiled and not module.find("fusion", "bitcast"):
+        return
+    # Bitcasts go first, while each still has the operand whose layout it reads.
+    for computation in _fused_or_main(module):
+        sweep(computation, lambda i: _without_bitcast(i, context) if i.opcode == "bitcast" else None)
+    inliner = Inliner(module, "fusion", _objection, context)
+    for computation in _fused_or_main(module):
+        inliner.flatten(computation)
+    remove_dead_code(module)
+    for computation in main_computations(module):
+        sweep(computation, _without_prefetch)
+        if is_compiled:
+            sweep(computation, _as_before_compiling)
+    drop_layouts(module)
+    simplify(module)
+    remove_dead_code(module)
+
+
+def _drop_schedule(module: Module) -> None:
+    """With the control edges between pure instructions, which only protected the compiler's buffers."""
+    module.is_scheduled = False
+    effects = Effects()
+    for instruction in module.instructions():
+        if instruction.control_predecessors and not effects.of(instruction):
+            instruction.set_control_predecessors(filter(effects.of, instruction.control_predecessors))
+
+
+def _fused_or_main(module: Module) -> list[Computation]:
+    wanted = set(main_computations(module))
+    ordered = module.callees_first((module.entry,))
+    for computation in reversed(ordered):
+        if computation in wanted:
+            wanted.update(fusion.callees[0] for fusion in computation.find("fusion"))
+    return [computation for computation in ordered if computation in wanted]
+
+
+def _without_bitcast(
+    bitcast: Instruction, context: PassContext | None
+) -> Instruction | None:
+    source, builder = bitcast.operands[0], Builder(bitcast.computation)
+    if reason := bitcasts.objection(bitcast):
+        if context:
+            context.declined(bitcast, reason)
+        # The copy holds the layout that the bitcast reads, whatever becomes of its operand's.
+        bitcast.set_operands([builder.op("copy", source, shape=source.shape)])
+        return None
+    value = bitcasts.spelled_out(bitcast)
+    # A bitcast that reads this one needs to find the layout that it had.
+    is_read = any(user.opcode == "bitcast" for user in bitcast.users)
+    return builder.op("copy", value, shape=bitcast.shape) if is_read else value
+
+
+def _objection(fusion: Instruction) -> str | None:
+    body = fusion.callees[0]
+    for member in body.instructions:
+        if member.opcode == "bitcast":
+            return "it holds a bitcast that must stay"
+        if member.opcode == "custom-call" and member.string("custom_call_target") not in _HINTS:
+            return f"it holds the custom call {member.string('custom_call_target')}"
+    if body.name.startswith("async_collective_fusion"):
+        return "it drives a collective that is in flight"
+    return None
+
+
+def _without_prefetch(instruction: Instruction) -> Instruction | None:
+    if instruction.opcode == "custom-call" and instruction.string("custom_call_target") == "ConcatBitcast":
+        return _rejoined(instruction)
+    if not opcodes.is_async_done(instruction.opcode):
+        return None
+    start, builder = instruction.operands[0], Builder(instruction.computation)
+    if touches_host(start) or len(start.users) > 1 or start.control_predecessors:
+        return None
+    if start.opcode == "copy-start":
+        return start.operands[0]
+    work = start.callees[0].root if start.opcode == "async-start" else start
+    if work.opcode not in ("slice", "slice-start") or len(start.operands) != 1:
+        return None
+    return builder.op("slice", start.operands[0], shape=instruction.shape, slice=work.attr("slice"))
+
+
+def _rejoined(joined: Instruction) -> Instruction | None:
+    """An array that was prefetched in slices."""
+    pieces, shape = joined.operands, joined.shape
+    if not all(piece.opcode == "slice" and piece.operands == pieces[0].operands for piece in pieces):
+        return None
+    source = pieces[0].operands[0]
+    cut = [d for d in range(shape.rank) if any(piece.shape.dims[d] != shape.dims[d] for piece in pieces)]
+    if source.shape.bare != shape.bare or len(cut) != 1:
+        return None
+    bounds = [slice_bounds(piece)[cut[0]] for piece in pieces]
+    follow_on = [start for start, _, _ in bounds] == [0, *(limit for _, limit, _ in bounds[:-1])]
+    return source if follow_on and bounds[-1][1] == shape.dims[cut[0]] else None
+
+
+def _as_before_compiling(instruction: Instruction) -> Instruction | None:
+    opcode = instruction.opcode
+    if opcode not in _KEEPS_ITS_CONFIG and "async" not in opcode and instruction.attr("backend_config"):
+        del instruction.attrs["backend_config"]  # tiles and barriers, for layouts that are gone
+    if opcode == "convolution":
+        return as_dot(instruction)
+    if opcode == "custom-call" and instruction.string("custom_call_target") in _HINTS:
+        return instruction.operands[0]
+    is_mixable = opcode in _KEEPS_ITS_TYPE or (opcode in opcodes.ELEMENTWISE and opcode != "convert")
+    return _in_one_precision(instruction) if is_mixable and not instruction.shape.is_tuple else None
+
+
+def _in_one_precision(instruction: Instruction) -> Instruction | None:
+    """Only a compiled module may mix float types in one instruction."""
+    result = instruction.shape.dtype
+    types = [value.shape.dtype for value in (instruction, *instruction.operands) if is_float(value.shape.dtype)]
+    if len(set(types)) < 2:
+        return None
+    widest, builder = max(types, key=dtype_bits), Builder(instruction.computation, like=instruction)
+    operands = [builder.convert(x, widest) if is_float(x.shape.dtype) else x for x in instruction.operands]
+    shape = Shape(widest if is_float(result) else result, instruction.shape.dims)
+    return builder.convert(builder.clone(instruction, operands, shape=shape), result)
