@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hlotool.api.comparing import compare as compare
+    from hlotool.api.equivalence import check_equivalence as check_equivalence
     from hlotool.api.loading import load as load
     from hlotool.api.loading import parse as parse
     from hlotool.hlo.errors import HloError as HloError
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "HloError": "hlotool.hlo.errors",
     "compare": "hlotool.api.comparing",
+    "check_equivalence": "hlotool.api.equivalence",
     "load": "hlotool.api.loading",
     "parse": "hlotool.api.loading",
 }

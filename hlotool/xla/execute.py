@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hlotool.hlo import HloError, Module
@@ -15,13 +16,24 @@ protect_process()
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
 
-_OPTIONS = {
-    # Round wherever the module says so: two modules are otherwise rounded in different places by luck.
-    "xla_allow_excess_precision": False,
-    # These modules are run a few times, so compiling them is what takes the time.
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-}
+# Round wherever the module says so: two modules are otherwise rounded in different places by luck.
+_EXACT = {"xla_allow_excess_precision": False}
+_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}  # three times as quick again
+
+
+def compile_quickly(lowered: Any, options: Mapping[str, Any]) -> Any:
+    """For a program that is run a few times or never, so that compiling is what takes the time."""
+    return lowered.compile(compiler_options={**_quick_options(), **options})
+
+
+@functools.cache
+def _quick_options() -> dict[str, Any]:
+    try:
+        jax.jit(lambda: 0).lower().compile(compiler_options=_OLDER_EMITTERS)
+    except jax.errors.JaxRuntimeError:
+        return _QUICK  # this XLA has dropped them
+    return _QUICK | _OLDER_EMITTERS
 
 
 class Executable:
@@ -52,7 +64,7 @@ class Executable:
                 for p in module.entry.parameters
             ]
             lowered = jax.jit(mapped, out_shardings=sharding, keep_unused=True).lower(*arguments)
-            self._compiled = lowered.compile(compiler_options=_OPTIONS)
+            self._compiled = compile_quickly(lowered, _EXACT)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         with jax.enable_x64(True):
