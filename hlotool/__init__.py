@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hlotool.api.comparing import compare as compare
     from hlotool.api.equivalence import check_equivalence as check_equivalence
+    from hlotool.api.estimating import estimate as estimate
     from hlotool.api.loading import load as load
     from hlotool.api.loading import parse as parse
     from hlotool.hlo.errors import HloError as HloError
@@ -19,6 +20,7 @@ _HOMES = {
     "HloError": "hlotool.hlo.errors",
     "compare": "hlotool.api.comparing",
     "check_equivalence": "hlotool.api.equivalence",
+    "estimate": "hlotool.api.estimating",
     "load": "hlotool.api.loading",
     "parse": "hlotool.api.loading",
 }

@@ -8,6 +8,7 @@ import shutil
 import sys
 import uuid
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -23,6 +24,13 @@ output_option = click.option(
 def say(message: str) -> None:
     """Tell the user something. It may quote a dump, so it can't carry terminal escapes."""
     click.echo(_CONTROL_CHARACTERS.sub("?", message), err=True)
+
+
+def terminal_style(output: Path | None) -> dict[str, Any]:
+    """The width and colour for a text report: the terminal's, or plain when it goes elsewhere."""
+    if output is not None or not sys.stdout.isatty():
+        return {}
+    return {"width": max(shutil.get_terminal_size().columns, 60), "colour": not os.environ.get("NO_COLOR")}
 
 
 def write_result(text: str, output: Path | None) -> None:

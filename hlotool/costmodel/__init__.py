@@ -1,0 +1,1 @@
+"""Module and machine to an estimate: work, bandwidth and latency on named resources."""

@@ -1,0 +1,59 @@
+"""`hlotool analyze`."""
+
+from __future__ import annotations
+
+import json
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hlotool.api.estimating import estimate
+from hlotool.api.loading import load
+from hlotool.cli.options import machine_options, module_option, program_options
+from hlotool.cli.output import output_option, terminal_style, write_result
+from hlotool.hlo import Module
+from hlotool.report.terminal import estimate_text
+
+
+@click.command("analyze")
+@click.argument("dump", required=False)
+@click.option("--sample", is_flag=True, help="Analyze the transformer step that comes with hlotool.")
+@module_option
+@machine_options
+@program_options
+@click.option("--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet.")
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option("--top", type=click.IntRange(min=0), default=8, metavar="N", help="How many ops to list.")
+@click.option("--all", "full", is_flag=True, help="Cut no list of notes short.")
+@output_option
+def command(
+    dump: str | None,
+    sample: bool,
+    choice: str | None,
+    form: str,
+    top: int,
+    full: bool,
+    output: Path | None,
+    **options: Any,
+) -> None:
+    """Estimate a step's time on a TPU.
+
+    DUMP is an HLO file, an --xla_dump_to folder, or - for standard input.
+    """
+    result = estimate(_module(dump, sample, choice), **options)
+    if form == "json":
+        text = json.dumps(result.to_dict(), indent=1) + "\n"
+    else:
+        text = estimate_text(result, top=top, full=full, **terminal_style(output))
+    write_result(text, output)
+
+
+def _module(dump: str | None, sample: bool, choice: str | None) -> Module:
+    if sample == (dump is not None):
+        raise click.UsageError("Give either a DUMP or --sample.")
+    if dump is not None:
+        return load(dump, module=choice)
+    with as_file(files("hlotool") / "samples" / "transformer.hlo.xz") as path:
+        return load(path)

@@ -1,0 +1,72 @@
+"""How far to trust an estimate: its range, and what in it has no measurement behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hlotool.costmodel.machine import Machine
+from hlotool.hlo.sources import op_name
+
+if TYPE_CHECKING:
+    from hlotool.costmodel.estimate import OpEstimate
+
+UNCOMPILED_ERROR = 0.15
+"""What is added for a module whose fusion and schedule are ours, not the compiler's."""
+
+_UNMEASURED_ERROR = 1.0  # time in a mechanism that nothing measures may double or vanish
+_WORTH_SAYING = 0.01
+
+
+def caveats(ops: Sequence[OpEstimate], machine: Machine, step_seconds: float) -> tuple[list[str], float]:
+    """Sentences for the report, and the seconds of the step that rest on no measurement."""
+    chip, sentences, doubtful = machine.chip, [], 0.0
+    if "step" not in chip.measured:
+        behind = "only single ops were measured" if chip.measured else "its constants come from other chips"
+        sentences.append(f"No measured step checks the model of {chip.name}: {behind}.")
+    exposed: dict[str, float] = {}
+    busy: dict[str, float] = {}
+    for op in ops:
+        if mechanism := _unmeasured_mechanism(op, machine):
+            exposed[mechanism] = exposed.get(mechanism, 0) + op.exposed_seconds
+            busy[mechanism] = busy.get(mechanism, 0) + op.runs * op.seconds
+    for mechanism, seconds in busy.items():
+        doubtful += exposed[mechanism]
+        if seconds > _WORTH_SAYING * step_seconds:
+            sentences.append(f"No measurement stands behind the time of {mechanism}.")
+    doubtful += sum(op.runs * op.seconds for op in ops if op.cost.unmodelled)
+    return sentences, min(doubtful, step_seconds)
+
+
+def _unmeasured_mechanism(op: OpEstimate, machine: Machine) -> str | None:
+    transfer = op.cost.transfer
+    if not transfer or not transfer.is_network:
+        return None
+    if transfer.driver == "coprocessor":
+        return "collectives driven by a co-processor"
+    if transfer.resource == "dcn":
+        return "transfers between slices"
+    if transfer.kind == "collective-permute":
+        return "permutes"
+    if transfer.kind.endswith("all-to-all"):
+        return "all-to-alls"
+    if "collective" not in machine.chip.measured:
+        return f"collectives on {machine.chip.name}"
+    if _moves_activations(op):
+        return "collectives on activations: no measured step is tensor-parallel"
+    return None
+
+
+def _moves_activations(op: OpEstimate) -> bool:
+    """Only tensor parallelism reduces the result of a matmul in the forward pass."""
+    assert op.cost.transfer is not None
+    if op.cost.transfer.kind not in ("all-reduce", "reduce-scatter"):
+        return False
+    name = op_name(op.instruction)
+    return "transpose(" not in name and name.endswith("dot_general")
+
+
+def step_range(step_seconds: float, error: float, doubtful_seconds: float) -> tuple[float, float]:
+    """`error` is relative, and is the worst seen on measured steps."""
+    doubt = _UNMEASURED_ERROR * doubtful_seconds
+    return (step_seconds - doubt / 2) / (1 + error), step_seconds * (1 + error) + doubt

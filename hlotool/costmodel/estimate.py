@@ -1,0 +1,217 @@
+"""An estimate: a timeline added up, per device and per step, with loops multiplied out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from hlotool.costmodel import confidence
+from hlotool.costmodel.cost import OpCost
+from hlotool.costmodel.machine import Machine, topology_text
+from hlotool.costmodel.memory import MemoryProfile, peak_memory
+from hlotool.costmodel.timeline import Timeline
+from hlotool.hlo import Instruction, Module, stages
+from hlotool.hlo.sources import SourceLocation, source_location
+
+SCHEMA = 1
+
+
+@dataclass(slots=True, eq=False)
+class OpEstimate:
+    """One scheduled instruction that does work."""
+
+    instruction: Instruction = field(repr=False)
+    name: str
+    runs: int
+    resource: str
+    seconds: float
+    """For which one run keeps its resource busy."""
+    cost: OpCost = field(repr=False)
+    exposed_seconds: float = 0.0
+    """For which, over all runs, the TensorCore waits for it."""
+
+    @property
+    def step_seconds(self) -> float:
+        """Its part of the step: its own time on the TensorCore, and any wait for it."""
+        return self.exposed_seconds + (self.runs * self.seconds if self.cost.core_seconds else 0)
+
+    @property
+    def source(self) -> SourceLocation | None:
+        return source_location(self.instruction)
+
+
+@dataclass(frozen=True, slots=True)
+class Unmodelled:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Estimate:
+    """`to_dict()` is the JSON report, and has an attribute for each of its keys."""
+
+    step_seconds: float
+    stage: str
+    machine: Machine = field(repr=False)
+    module: Module = field(repr=False)
+    """What was timed: the input, or a fused and scheduled copy of it."""
+    timeline: Timeline = field(repr=False)
+    ops: tuple[OpEstimate, ...] = field(repr=False)
+    assumptions: tuple[str, ...] = field(repr=False)
+    unmodelled: tuple[Unmodelled, ...] = field(repr=False)
+    doubtful_seconds: float = field(repr=False)
+    """The part of the step that rests on no measurement."""
+
+    @property
+    def chip(self) -> str:
+        return self.machine.chip.name
+
+    @property
+    def devices(self) -> int:
+        return self.machine.devices
+
+    @property
+    def step_seconds_range(self) -> tuple[float, float]:
+        error = self.machine.chip.step_error + (self.stage != "compiled") * confidence.UNCOMPILED_ERROR
+        return confidence.step_range(self.step_seconds, error, self.doubtful_seconds)
+
+    @cached_property
+    def matmul_flops(self) -> int:
+        return sum(op.runs * round(op.cost.matmul_flops) for op in self.ops)
+
+    @cached_property
+    def vector_flops(self) -> int:
+        return sum(op.runs * round(op.cost.vector_flops) for op in self.ops)
+
+    @cached_property
+    def hbm_bytes(self) -> int:
+        return sum(op.runs * round(op.cost.hbm_bytes) for op in self.ops)
+
+    @property
+    def utilisation(self) -> float:
+        """Executed matmul FLOPs over the published bf16 peak. FP8 and int8 can take it above 1."""
+        return self.matmul_flops / (self.step_seconds * self.machine.peak_flops) if self.step_seconds else 0.0
+
+    @cached_property
+    def exposed_collective_seconds(self) -> float:
+        return sum(op.exposed_seconds for op in self.ops if op.cost.transfer and op.cost.transfer.is_network)
+
+    @cached_property
+    def breakdown(self) -> dict[str, float]:
+        """The step, split by what the TensorCore is bound by or waits for. Largest first."""
+        parts: dict[str, float] = {}
+        for op in self.ops:
+            parts[op.resource] = parts.get(op.resource, 0) + op.step_seconds - op.exposed_seconds
+            if op.cost.transfer:
+                awaited = op.cost.transfer.resource
+                parts[awaited] = parts.get(awaited, 0) + op.exposed_seconds
+        return {name: seconds for name, seconds in sorted(parts.items(), key=lambda p: -p[1]) if seconds}
+
+    @cached_property
+    def memory(self) -> MemoryProfile:
+        return peak_memory(self.module)
+
+    @property
+    def peak_hbm_bytes(self) -> int:
+        return self.memory.peak_bytes
+
+    @property
+    def fits_hbm(self) -> bool:
+        return self.peak_hbm_bytes <= self.machine.hbm_bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        machine = self.machine
+        return {
+            "schema": SCHEMA,
+            "chip": self.chip,
+            "devices": self.devices,
+            "topology": topology_text(machine.topology),
+            "slices": machine.slices,
+            "vmem_limit_bytes": machine.vmem_limit,
+            "collectives": machine.collectives,
+            "stage": self.stage,
+            "step_seconds": self.step_seconds,
+            "step_seconds_range": list(self.step_seconds_range),
+            "matmul_flops": self.matmul_flops,
+            "vector_flops": self.vector_flops,
+            "utilisation": self.utilisation,
+            "hbm_bytes": self.hbm_bytes,
+            "peak_hbm_bytes": self.peak_hbm_bytes,
+            "fits_hbm": self.fits_hbm,
+            "exposed_collective_seconds": self.exposed_collective_seconds,
+            "breakdown": dict(self.breakdown),
+            "ops": [_op_dict(op) for op in self.ops],
+            "assumptions": list(self.assumptions),
+            "unmodelled": [{"name": item.name, "reason": item.reason} for item in self.unmodelled],
+        }
+
+
+def _op_dict(op: OpEstimate) -> dict[str, Any]:
+    source = op.source
+    return {
+        "name": op.name,
+        "runs": op.runs,
+        "resource": op.resource,
+        "seconds": op.seconds,
+        "exposed_seconds": op.exposed_seconds,
+        "matmul_flops": round(op.cost.matmul_flops),
+        "vector_flops": round(op.cost.vector_flops),
+        "hbm_bytes": round(op.cost.hbm_bytes),
+        "source": f"{source.file}:{source.line}" if source else None,
+    }
+
+
+def summarise(module: Module, machine: Machine, timeline: Timeline) -> Estimate:
+    ops: dict[Instruction, OpEstimate] = {}
+    assumptions: dict[str, None] = dict.fromkeys(machine.assumptions)
+    unmodelled: list[Unmodelled] = []
+    for played, runs in _runs(timeline).items():
+        for span in sorted(played.spans, key=lambda span: span.start):
+            if span.lane == "control":
+                continue
+            instruction, cost = span.instruction, span.cost
+            if instruction not in ops:
+                ops[instruction] = OpEstimate(
+                    instruction, instruction.name, runs, cost.resource, cost.seconds, cost
+                )
+            if span.lane == "tensorcore":
+                ops[instruction].seconds = span.seconds
+            elif span.lane == "wait":
+                ops[instruction].exposed_seconds += runs * span.seconds
+        for instruction, cost in played.notes:
+            assumptions.update(dict.fromkeys(cost.assumptions))
+            if cost.unmodelled:
+                unmodelled.append(Unmodelled(instruction.name, cost.unmodelled))
+    caveats, doubtful = confidence.caveats(list(ops.values()), machine, timeline.seconds)
+    return Estimate(
+        step_seconds=timeline.seconds,
+        stage=stages.stage(module),
+        machine=machine,
+        module=module,
+        timeline=timeline,
+        ops=tuple(ops.values()),
+        assumptions=(*assumptions, *caveats),
+        unmodelled=tuple(unmodelled),
+        doubtful_seconds=doubtful,
+    )
+
+
+def _runs(entry: Timeline) -> dict[Timeline, int]:
+    """How often each computation that runs at all does so in one step."""
+    callees_first: dict[Timeline, None] = {}
+
+    def visit(timeline: Timeline) -> None:
+        for span in timeline.spans:
+            if span.body and span.body not in callees_first:
+                visit(span.body)
+        callees_first[timeline] = None
+
+    visit(entry)
+    runs = Counter({entry: 1})
+    for timeline in reversed(callees_first):
+        for span in timeline.spans:
+            if span.body:
+                runs[span.body] += runs[timeline] * span.repeats
+    return {timeline: count for timeline, count in runs.items() if count}

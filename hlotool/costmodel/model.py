@@ -1,0 +1,67 @@
+"""The cost model's face: what passes ask while they rewrite, and the estimate of a whole module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from hlotool.costmodel.cost import OpCost
+from hlotool.costmodel.custom_calls import CustomCallCost
+from hlotool.costmodel.estimate import Estimate, summarise
+from hlotool.costmodel.machine import Machine
+from hlotool.costmodel.op_costs import KernelReader, OpCosts
+from hlotool.costmodel.timeline import Player, Timeline
+from hlotool.hlo import Computation, Instruction, Module
+from hlotool.hlo.gc_pause import gc_paused
+from hlotool.hlo.groups import Groups
+from hlotool.hlo.loops import TripCounts
+
+
+class CostModel:
+    """Nothing is remembered about an instruction, so it is safe to ask again after an edit."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        *,
+        kernels: KernelReader | None = None,
+        trip_counts: Mapping[str, int] | None = None,
+        custom_calls: Mapping[str, CustomCallCost] | None = None,
+        compiled_vmem_limit: int | None = None,
+    ) -> None:
+        """`compiled_vmem_limit` is the limit under which the dump's tiles and prefetches were chosen."""
+        self.machine = machine
+        self._trip_counts = dict(trip_counts or {})
+        self._ops = OpCosts(machine, kernels, custom_calls or {}, compiled_vmem_limit or machine.vmem_limit)
+
+    def op(self, instruction: Instruction) -> OpCost:
+        """One run of an instruction that isn't control flow, with nothing else going on."""
+        return self._ops.of(instruction)
+
+    def fused(
+        self, instructions: Sequence[Instruction], *, outputs: Iterable[Instruction] | None = None
+    ) -> OpCost:
+        """What these instructions, operands first, would cost as one fusion."""
+        return self._ops.fused(instructions, outputs)
+
+    def collective(self, kind: str, operand_bytes: float, groups: Groups) -> float:
+        """The seconds of a collective that doesn't exist yet. For a permute, `groups` are its pairs."""
+        driver = self.machine.driver if self.machine.overlaps(kind) else "blocking"
+        return self._ops.network.transfer(kind, operand_bytes, groups, driver).seconds
+
+    def timeline(self, computation: Computation) -> Timeline:
+        derived = TripCounts(computation.module)
+
+        def trips(loop: Instruction) -> int | None:
+            given = self._trip_counts.get(loop.name)
+            return derived.of(loop) if given is None else given
+
+        with gc_paused():
+            return Player(self.machine, self._ops.of, trips).play(computation)
+
+    def seconds(self, computation: Computation) -> float:
+        """One run of a computation in its present order, with overlap, and loops multiplied out."""
+        return self.timeline(computation).seconds
+
+    def estimate(self, module: Module) -> Estimate:
+        """The module as it stands: this neither fuses nor schedules it."""
+        return summarise(module, self.machine, self.timeline(module.entry))

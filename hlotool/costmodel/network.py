@@ -1,0 +1,119 @@
+"""The time of a collective on the torus, the die-to-die link and the network between slices."""
+
+from __future__ import annotations
+
+import math
+
+from hlotool.costmodel.cost import Transfer
+from hlotool.costmodel.machine import Machine
+from hlotool.costmodel.torus import DCN, Footprint, Routes, Torus
+from hlotool.hlo.groups import Groups
+
+# How often the whole array passes along the rings, and how often through a device's HBM.
+_PASSES = {"all-reduce": 2}
+_HBM_TOUCHES = {"all-gather": 2, "reduce-scatter": 2, "all-reduce": 4}
+_EXCHANGES = ("all-to-all", "ragged-all-to-all")
+# Each contiguous piece of a strided transfer costs as much as this many more bytes: one DMA granule.
+_PIECE_OVERHEAD_BYTES = 512
+
+
+class Network:
+    def __init__(self, machine: Machine) -> None:
+        self.torus = Torus(machine)
+        self._machine = machine
+        self._chip = machine.chip
+        # By identity first, since hashing a table of groups takes a step for each device.
+        self._footprints: dict[int, tuple[Groups, Footprint]] = {}
+        self._routes: dict[int, tuple[Groups, Routes]] = {}
+
+    def transfer(
+        self, kind: str, operand_bytes: float, groups: Groups, driver: str, piece_bytes: float = math.inf
+    ) -> Transfer:
+        """`piece_bytes` is the contiguous run of a shard that is gathered along an inner dimension."""
+        if kind == "collective-permute":
+            return self._permute(operand_bytes, groups, driver)
+        if id(groups) not in self._footprints:
+            self._footprints[id(groups)] = groups, self.torus.footprint(groups)
+        footprint, size = self._footprints[id(groups)][1], len(groups[0])
+        whole = operand_bytes * (size if kind == "all-gather" else 1)
+        if footprint.slices * footprint.chips * footprint.cores == 1:
+            return Transfer(kind, "ici", 0.0)
+        chip, passes = self._chip, _PASSES.get(kind, 1)
+        on_sparsecore = driver == "sparsecore"
+        efficiency = chip.link_efficiency if on_sparsecore else chip.tensorcore_link_efficiency
+        link_rate = chip.link_bandwidth * efficiency / (1 + _PIECE_OVERHEAD_BYTES / piece_bytes)
+        within = self._exchange_seconds if kind in _EXCHANGES else self._ring_seconds
+        wire = passes * within(whole, footprint, link_rate)
+        between = passes * self._between_slices(kind, whole, footprint)
+        hbm_bytes = whole * _HBM_TOUCHES.get(kind, 2)
+        moving = max(wire + between, hbm_bytes / self._machine.hbm_rate)
+        launch = chip.sparsecore_launch_seconds if on_sparsecore else chip.collective_launch_seconds
+        latency = passes * sum(span.hops for span in footprint.spans) * chip.hop_seconds
+        return Transfer(
+            kind,
+            "dcn" if between > wire else "ici",
+            launch + latency + moving,
+            whole,
+            hbm_bytes,
+            footprint.links,
+            driver,
+            sparsecores=int(on_sparsecore),
+            group_size=size,
+            # In the v5p profile, the start of a fused collective holds the core for the ring's first step.
+            lead_seconds=launch + wire / (passes * max(size - 1, 2)) if driver == "fused" else 0,
+        )
+
+    def send(self, size: float, pairs: Groups, driver: str) -> Transfer:
+        """A point-to-point transfer. Where the dump doesn't say to whom, it is to the next device."""
+        return self._permute(size, pairs or ((0, min(1, self._machine.devices - 1)),), driver)
+
+    def between_slices(self, kind: str, sent_bytes: float) -> Transfer:
+        """A transfer that the compiler has already reduced to one among a device's peers in other slices."""
+        slices = max(self._machine.slices, 2)
+        volume = {"all-gather": slices - 1, "collective-permute": 1}.get(kind, (slices - 1) / slices)
+        seconds = self._chip.dcn_seconds + _PASSES.get(kind, 1) * volume * sent_bytes / self._dcn_rate
+        return Transfer(kind, "dcn", seconds, sent_bytes, 2 * sent_bytes, DCN, group_size=slices)
+
+    @property
+    def _dcn_rate(self) -> float:
+        return self._chip.dcn_bandwidth / self._machine.devices_per_chip
+
+    @property
+    def _die_rate(self) -> float:
+        return self._chip.die_to_die_bandwidth * self._chip.link_efficiency or self._machine.hbm_rate / 2
+
+    def _ring_seconds(self, whole: float, footprint: Footprint, link_rate: float) -> float:
+        """Each chip takes in all that it doesn't hold, over every axis at once, and shares it inside."""
+        across = whole * (1 - 1 / footprint.chips) / (footprint.inward_links * link_rate or 1)
+        return max(across, whole * (1 - 1 / footprint.cores) / self._die_rate)
+
+    def _exchange_seconds(self, whole: float, footprint: Footprint, link_rate: float) -> float:
+        """The middle link of the worst axis carries all that one half of its line sends to the other."""
+        sent = whole / footprint.slices * footprint.cores / footprint.share
+        crossing = (n // 2 * (n - n // 2) / n / s.links for s in footprint.spans for n in [s.chips])
+        inside = whole / footprint.slices * (1 - 1 / footprint.cores) / footprint.chips / self._die_rate
+        return max(sent * max(crossing, default=0) / link_rate, inside)
+
+    def _between_slices(self, kind: str, whole: float, footprint: Footprint) -> float:
+        if footprint.slices == 1:
+            return 0.0
+        # A reduction or a gather crosses with each device carrying only its own shard.
+        own = whole if kind in _EXCHANGES else whole / (footprint.chips * footprint.cores)
+        return self._chip.dcn_seconds + own * (1 - 1 / footprint.slices) / self._dcn_rate
+
+    def _permute(self, size: float, pairs: Groups, driver: str) -> Transfer:
+        if id(pairs) not in self._routes:
+            self._routes[id(pairs)] = pairs, self.torus.routes(pairs)
+        routes, chip = self._routes[id(pairs)][1], self._chip
+        wire = routes.load * size / (chip.link_bandwidth * chip.link_efficiency)
+        between = routes.crosses_slices * (chip.dcn_seconds + size / self._dcn_rate)
+        moving = max(
+            wire, between, routes.crosses_dies * size / self._die_rate, 2 * size / self._machine.hbm_rate
+        )
+        seconds = chip.permute_slowdown * (chip.op_seconds + routes.hops * chip.hop_seconds + moving)
+        # A permute is one remote DMA: once it is issued, nothing has to drive it.
+        driver = "blocking" if driver == "blocking" else "dma"
+        resource = "dcn" if between > wire else "ici"
+        return Transfer(
+            "collective-permute", resource, seconds, size, 2 * size, routes.links, driver, group_size=2
+        )

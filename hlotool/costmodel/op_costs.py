@@ -1,0 +1,185 @@
+"""Decides which engine runs an instruction, and asks that engine's model for its cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hlotool.costmodel import collectives, layouts, offload
+from hlotool.costmodel.cost import FREE, OpCost
+from hlotool.costmodel.custom_calls import BOOKKEEPING, CustomCallCost
+from hlotool.costmodel.kernels.work import KernelWork
+from hlotool.costmodel.machine import Machine
+from hlotool.costmodel.network import Network
+from hlotool.costmodel.region import Node, Region, region_of
+from hlotool.costmodel.tensorcore import TensorCore
+from hlotool.costmodel.work import count_work
+from hlotool.hlo import Instruction, opcodes
+
+_FREE_OPCODES = frozenset(
+    """add-dependency after-all bitcast constant domain get-dimension-size get-tuple-element opt-barrier
+    parameter partition-id replica-id set-dimension-size tuple""".split()  # noqa: SIM905
+)
+_DONE = replace(FREE, role="done")
+_FULL_BUFFER = "A ragged all-to-all is assumed to send its whole input, spread evenly."
+
+KernelReader = Callable[[Instruction], KernelWork]
+
+
+class OpCosts:
+    def __init__(
+        self,
+        machine: Machine,
+        kernels: KernelReader | None,
+        custom_calls: Mapping[str, CustomCallCost],
+        compiled_vmem_limit: int | None,
+    ) -> None:
+        self.network = Network(machine)
+        self._machine = machine
+        self._kernels = kernels
+        self._custom_calls = custom_calls
+        # With more scoped VMEM than it was compiled for, the compiler would choose and place anew.
+        self._as_compiled = compiled_vmem_limit is not None and compiled_vmem_limit >= machine.vmem_limit
+        self._core = TensorCore(machine, keeps_placement=compiled_vmem_limit == machine.vmem_limit)
+
+    def of(self, instruction: Instruction) -> OpCost:
+        opcode = instruction.opcode
+        if opcode in _FREE_OPCODES or opcodes.is_async_update(opcode):
+            return FREE
+        if opcodes.is_async_done(opcode):
+            return _DONE
+        if opcode in ("reshape", "bitcast-convert") and not layouts.has_tiles(instruction.shape):
+            return FREE
+        if opcode == "custom-call" and self._is_bookkeeping(instruction):
+            return FREE
+        try:
+            if opcode in ("send", "recv", "infeed", "outfeed"):
+                return self._message(instruction)
+            return self._region(region_of([instruction], [instruction]), instruction)
+        except (IndexError, KeyError, StopIteration, ZeroDivisionError):
+            # The verifier has no rule for some rare opcodes, so their operands can be anything.
+            return replace(FREE, unmodelled=f"the operands or attributes of this {opcode} aren't understood")
+
+    def fused(self, instructions: Sequence[Instruction], outputs: Iterable[Instruction] | None) -> OpCost:
+        return self._core.cost(count_work(region_of(instructions, outputs)))
+
+    def _is_bookkeeping(self, call: Instruction) -> bool:
+        return call.string("custom_call_target") in BOOKKEEPING and not self._given(call)
+
+    def _given(self, call: Instruction) -> CustomCallCost | None:
+        given = self._custom_calls
+        if not given:
+            return None
+        stem = call.name.rstrip("0123456789").rstrip(".")
+        return given.get(call.name) or given.get(stem) or given.get(call.string("custom_call_target"))
+
+    def _message(self, instruction: Instruction) -> OpCost:
+        opcode = instruction.opcode
+        if opcode in ("send", "recv") and (
+            cost := collectives.send_or_recv(instruction, self.network, "dma")
+        ):
+            return cost
+        data = instruction.operands[0].shape if opcode in ("send", "outfeed") else instruction.shape
+        transfer = offload.host_transfer(
+            data.unpadded_bytes, self._machine, to_host=opcode in ("send", "outfeed")
+        )
+        return OpCost.of_transfer(transfer, "start" if opcode in ("send", "recv") else "")
+
+    def _region(self, region: Region, instruction: Instruction) -> OpCost:
+        if found := collectives.collectives_in(region):
+            return self._collective(found, region, instruction)
+        is_start = opcodes.is_async_start(instruction.opcode)
+        role = "start" if is_start else ""
+        machine = self._machine
+        on_sparsecore = is_start and machine.sparsecores > 0 and offload.is_on_sparsecore(instruction)
+        for node in region.nodes:
+            if node.opcode == "custom-call" and (cost := self._custom_call(node, instruction, role)):
+                return cost
+        work = count_work(region)
+        if on_sparsecore:
+            cores = offload.sparsecores_used(instruction)
+            cost = OpCost.of_transfer(offload.sparsecore_work(work, region, cores, machine), role)
+            return replace(cost, unmodelled=work.unmodelled)
+        uses_host = any(access.shape.memory_space == layouts.HOST for access in work.accesses)
+        if (is_start or uses_host) and offload.is_copy(region) and not offload.is_on_sparsecore(instruction):
+            transfer = offload.copy_transfer(work, self._core, machine)
+            return OpCost.of_transfer(transfer, role) if transfer else FREE
+        return self._core.cost(work, self._compiler_tiles(instruction) if work.matmuls else None)
+
+    def _custom_call(self, node: Node, holder: Instruction, role: str) -> OpCost | None:
+        call, machine = node.instruction, self._machine
+        if given := self._given(call):
+            touched = sum(layouts.stored_bytes(n.shape) for n in (node, *node.operands))
+            size = touched if given.hbm_bytes is None else given.hbm_bytes
+            cost = self._core.kernel(KernelWork(matmul_flops=given.flops, hbm_bytes=size, parallel=True))
+            if given.seconds is None:
+                return cost
+            busy = min(cost.hbm_seconds, given.seconds)
+            return replace(cost, seconds=given.seconds, core_seconds=given.seconds, hbm_seconds=busy)
+        if self._kernels is None or call.string("custom_call_target") != "tpu_custom_call":
+            return None
+        work = self._kernels(call)
+        if work.core != "sparsecore" or not machine.sparsecores:
+            return self._core.kernel(work)
+        cores = offload.sparsecores_used(holder) if role else machine.sparsecores
+        cost = OpCost.of_transfer(
+            offload.sparsecore_transfer("kernel", work.hbm_bytes, 0, cores, machine), role
+        )
+        return replace(cost, assumptions=work.assumptions, unmodelled=work.unmodelled)
+
+    def _collective(self, found: list[Node], region: Region, instruction: Instruction) -> OpCost:
+        machine = self._machine
+        is_start = opcodes.is_async_start(instruction.opcode)
+        role = (
+            "start" if is_start else collectives.fused_role(region) if instruction.opcode == "fusion" else ""
+        )
+        chain = collectives.chain_of(found[0]) if role and not is_start else None
+        if role == "done":
+            return replace(_DONE, chain=chain)
+        if role == "step":
+            compute = self._core.cost(count_work(region), self._compiler_tiles(instruction))
+            return replace(compute, role=role, chain=chain)
+        driver = "fused" if chain else machine.driver if role else "blocking"
+        offloaded = is_start and offload.is_on_sparsecore(instruction) and machine.chip.sparsecore_collectives
+        if offloaded and machine.collectives == "as-compiled":
+            driver = "sparsecore"
+        elif not role and machine.collectives == "sparsecore":
+            driver = "sparsecore"  # it blocks for want of anything to overlap, but is offloaded all the same
+        transfer = collectives.transfer_of(found, region, self.network, driver)
+        if offloaded and transfer.sparsecores:
+            transfer = replace(
+                transfer, sparsecores=min(offload.sparsecores_used(instruction), machine.sparsecores)
+            )
+        cost = OpCost.of_transfer(transfer, role, chain) if transfer.seconds else FREE
+        if any(node.opcode in opcodes.MATMUL for node in region.nodes):
+            compute = self._core.cost(count_work(region))
+            cost = replace(
+                compute,
+                hbm_bytes=compute.hbm_bytes + cost.hbm_bytes,
+                transfer=transfer,
+                role=role,
+                chain=chain,
+            )
+        return replace(cost, assumptions=(_FULL_BUFFER,)) if transfer.kind == "ragged-all-to-all" else cost
+
+    def _compiler_tiles(self, fusion: Instruction) -> dict[str, Any] | None:
+        if not fusion.mentions("window_config"):
+            return None
+        config = fusion.backend_config
+        window = config.get("window_config")
+        fits = used_vmem_bytes(config) <= self._machine.vmem_limit
+        return window if self._as_compiled and fits and isinstance(window, dict) else None
+
+
+def used_vmem_bytes(config: dict[str, Any], key: str = "used_scoped_memory_configs") -> int:
+    """The scoped VMEM that a backend config says that its op uses, or under another key, may use."""
+    entries = config.get(key)
+    sizes = [
+        int(entry["size"])
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict)
+        and str(entry.get("memory_space")) == "1"
+        and str(entry.get("size")).isdecimal()
+    ]
+    return max(sizes, default=0)

@@ -1,0 +1,205 @@
+"""The time of counted work on a device's TensorCores: a fusion, a single instruction or a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hlotool.costmodel import layouts, pipeline
+from hlotool.costmodel.cost import FREE, OpCost
+from hlotool.costmodel.kernels.work import KernelWork
+from hlotool.costmodel.machine import Machine
+from hlotool.costmodel.mxu import Matmul, extent, mxu_seconds
+from hlotool.costmodel.pipeline import Plan, Problem, Stream, overlapped
+from hlotool.costmodel.vpu import VectorWork, vector_seconds
+from hlotool.costmodel.work import Access, Work
+from hlotool.hlo import Shape
+
+_REGISTER_BYTES = layouts.SUBLANES * layouts.LANES * 4
+_SCALAR_CYCLES = 30
+_SCALAR_BYTES = 1024  # a scalar is padded to a row of lanes or two
+
+
+class TensorCore:
+    def __init__(self, machine: Machine, *, keeps_placement: bool = True) -> None:
+        """Without `keeps_placement`, values that the compiler put in VMEM stay there only if they fit."""
+        self._machine = machine
+        self._chip = chip = machine.chip
+        self._keeps_placement = keeps_placement
+        # A core loads three registers a cycle and stores one, so two is typical of a stream.
+        self._vmem_rate = 2 * _REGISTER_BYTES * chip.clock_hz * machine.compute_cores
+        self._rates = {
+            layouts.HBM: machine.hbm_rate,
+            layouts.CMEM: chip.cmem_bandwidth or machine.hbm_rate,
+            layouts.HOST: chip.pcie_bandwidth * chip.pcie_efficiency / machine.devices_per_chip,
+        }
+
+    def space(self, shape: Shape) -> int:
+        """The memory that a value is in on this machine, which may not be the one compiled for."""
+        space = shape.memory_space
+        if space == layouts.VMEM and not self._keeps_placement:
+            return space if shape.size_bytes <= self._machine.spare_vmem_bytes else layouts.HBM
+        return layouts.HBM if space == layouts.CMEM and not self._chip.cmem_bandwidth else space
+
+    def rate(self, space: int) -> float:
+        return self._rates.get(space, self._vmem_rate)
+
+    def cost(self, work: Work, window: dict[str, Any] | None = None) -> OpCost:
+        """`window` is the compiler's choice of tiles, where it is to be followed."""
+        if not work.accesses:
+            return FREE
+        if work.matmuls and work.matmuls[0].flops:
+            return self._matmul(work, window)
+        chip, vector = self._chip, VectorWork()
+        for part in work.vector.values():
+            vector.add(part)
+        stream = self._stream(work.accesses, vector)
+        memory = stream.memory_seconds + work.strided_pieces * chip.strided_piece_seconds
+        if all(access.shape.element_count <= 1 for access in work.accesses) and vector.ops < _SCALAR_BYTES:
+            seconds = _SCALAR_CYCLES / chip.clock_hz  # the scalar unit's work starts no pipeline
+        else:
+            seconds = chip.op_seconds + overlapped(stream.vector_seconds, memory, chip.overlap_loss)
+        return OpCost(
+            seconds,
+            "hbm" if memory > stream.vector_seconds and stream.staged_bytes else "vpu",
+            vector_flops=vector.flops,
+            hbm_bytes=self._hbm_bytes(work.accesses),
+            vmem_bytes=2 * _REGISTER_BYTES * len(work.accesses),
+            core_seconds=seconds,
+            vpu_seconds=stream.vector_seconds,
+            hbm_seconds=min(self._hbm_bytes(work.accesses) / self._machine.hbm_rate, seconds),
+            prefetchable_seconds=self._prefetchable(work.accesses, memory - stream.vector_seconds),
+            unmodelled=work.unmodelled,
+        )
+
+    def _matmul(self, work: Work, window: dict[str, Any] | None) -> OpCost:
+        machine, chip, main = self._machine, self._chip, work.matmuls[0]
+        lhs, rhs = ([access for access in work.accesses if access.side == side] for side in ("lhs", "rhs"))
+        rest = [access for access in work.accesses if access.side not in ("lhs", "rhs")]
+        batch, k = max(math.ceil(main.batch), 1), max(math.ceil(main.k), 1)
+        problem = Problem(
+            batch,
+            main.m,
+            main.n,
+            k,
+            self._stream(lhs, work.vector.get("lhs")),
+            self._stream(rhs, work.vector.get("rhs")),
+            self._stream(rest, work.vector.get("")),
+            sum(mxu_seconds(matmul, machine) for matmul in work.matmuls),
+            2 * 4 * batch * main.m * main.n / self._vmem_rate,
+            chip.mxu_side,
+            machine.compute_cores,
+            chip.tile_seconds,
+            chip.overlap_loss,
+        )
+        plan = _compiler_plan(problem, work, window) or pipeline.best_plan(problem, machine.vmem_limit)
+        reads = [(lhs, plan.lhs_reads), (rhs, plan.rhs_reads), (rest, 1)]
+        hbm_bytes = sum(self._hbm_bytes(accesses) * times for accesses, times in reads)
+        loads = {"mxu": problem.mxu_seconds, "hbm": plan.memory_seconds, "vpu": plan.vector_seconds}
+        compute = overlapped(problem.mxu_seconds, plan.vector_seconds, chip.overlap_loss)
+        return OpCost(
+            chip.op_seconds + plan.seconds,
+            max(loads, key=loads.__getitem__),
+            matmul_flops=sum(matmul.flops for matmul in work.matmuls),
+            vector_flops=sum(part.flops for part in work.vector.values()),
+            hbm_bytes=hbm_bytes,
+            vmem_bytes=pipeline.least_vmem_bytes(problem),
+            tiles=plan.tiles,
+            core_seconds=chip.op_seconds + plan.seconds,
+            mxu_seconds=problem.mxu_seconds,
+            vpu_seconds=plan.vector_seconds,
+            hbm_seconds=hbm_bytes / machine.hbm_rate,
+            prefetchable_seconds=self._prefetchable(work.accesses, plan.memory_seconds - compute),
+            unmodelled=work.unmodelled,
+        )
+
+    def kernel(self, work: KernelWork) -> OpCost:
+        """Inside a kernel's step the matrix and vector units mostly wait for each other's results."""
+        machine, chip = self._machine, self._chip
+        idle_cores = 1 if work.parallel else machine.compute_cores
+        products = [
+            Matmul(p.count, p.m, p.n, p.k, p.lhs_dtype, p.rhs_dtype, p.precision or "default")
+            for p in work.matmuls
+        ]
+        mxu = sum(mxu_seconds(product, machine, may_swap=False) for product in products)
+        if not products:
+            mxu = work.matmul_flops / (
+                chip.peak_bf16_flops / chip.cores * machine.compute_cores * chip.mxu_efficiency
+            )
+        counts = VectorWork(0, work.vector_ops, work.transcendentals, work.cross_lane_elements)
+        vector = vector_seconds(counts, machine, chip.kernel_vector_efficiency)
+        compute = (mxu + vector + work.steps * chip.tile_seconds / machine.compute_cores) * idle_cores
+        memory = work.hbm_bytes / machine.hbm_rate
+        ends = min((work.first_block_bytes + work.last_block_bytes) / machine.hbm_rate, memory)
+        remote = work.remote_bytes / (chip.link_bandwidth * chip.link_efficiency)
+        seconds = chip.op_seconds + ends + max(overlapped(compute, memory - ends, chip.overlap_loss), remote)
+        loads = {"mxu": mxu * idle_cores, "hbm": memory, "vpu": vector * idle_cores}
+        return OpCost(
+            seconds,
+            max(loads, key=loads.__getitem__),
+            matmul_flops=work.matmul_flops,
+            vector_flops=work.vector_ops + work.transcendentals,
+            hbm_bytes=work.hbm_bytes,
+            vmem_bytes=work.vmem_bytes,
+            core_seconds=seconds,
+            mxu_seconds=loads["mxu"],
+            vpu_seconds=loads["vpu"],
+            hbm_seconds=memory,
+            is_kernel=True,
+            assumptions=work.assumptions,
+            unmodelled=work.unmodelled,
+        )
+
+    def _stream(self, accesses: Sequence[Access], vector: VectorWork | None) -> Stream:
+        staged = memory = resident = 0.0
+        for access in accesses:
+            space = self.space(access.shape)
+            if space in self._rates:
+                staged += access.size
+                memory += access.size / self._rates[space]
+            else:
+                resident += access.size
+        computing = vector_seconds(vector, self._machine, self._chip.vector_efficiency) if vector else 0.0
+        return Stream(staged, memory, max(computing, resident / self._vmem_rate))
+
+    def _hbm_bytes(self, accesses: Sequence[Access]) -> float:
+        return sum(access.size for access in accesses if self.space(access.shape) == layouts.HBM)
+
+    def _prefetchable(self, accesses: Sequence[Access], memory_bound_seconds: float) -> float:
+        """For a module that the compiler hasn't placed yet. It keeps only whole values in VMEM."""
+        room = spare = self._machine.spare_vmem_bytes
+        for access in accesses:
+            if access.size <= room and not layouts.has_tiles(access.shape) and access.side != "out":
+                room -= int(access.size)
+        return max(min((spare - room) / self._machine.hbm_rate, memory_bound_seconds), 0.0)
+
+
+def _compiler_plan(problem: Problem, work: Work, window: dict[str, Any] | None) -> Plan | None:
+    if not window or not work.main or work.main.opcode != "convolution":
+        return None
+    lhs_roles, _, out_roles = work.matmuls[0].roles
+    lhs = _window_dims(work.main.operands[0].shape, window.get("input_window_bounds"))
+    out = _window_dims(work.main.shape, window.get("output_window_bounds"))
+    if not lhs or not out:
+        return None
+    batch, m, n = (extent(out, out_roles, role) for role in "bmn")
+    whole_k = extent(work.main.operands[0].shape.dims, lhs_roles, "k")
+    k = max(problem.k * extent(lhs, lhs_roles, "k") // whole_k, 1)
+    sizes = min(batch, problem.batch), min(m, problem.m), min(n, problem.n), k
+    return pipeline.plan_with(problem, *sizes, from_compiler=True)
+
+
+def _window_dims(shape: Shape, bounds: Any) -> list[int] | None:
+    """The compiler lists a window from major to minor, with the last two counted in registers."""
+    if (
+        not isinstance(bounds, list)
+        or len(bounds) != shape.rank
+        or not all(str(b).isdecimal() for b in bounds)
+    ):
+        return None
+    units = [layouts.LANES, layouts.SUBLANES, *[1] * shape.rank]
+    dims = list(shape.dims)
+    for dimension, bound, unit in zip(shape.minor_to_major, reversed(bounds), units, strict=False):
+        dims[dimension] = min(max(int(bound), 1) * unit, shape.dims[dimension])
+    return dims

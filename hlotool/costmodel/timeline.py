@@ -1,0 +1,160 @@
+"""Plays a computation's instructions in order, with transfers running beside the TensorCore."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from hlotool.costmodel.cost import FREE, OpCost
+from hlotool.costmodel.in_flight import Flight, InFlight
+from hlotool.costmodel.machine import Machine
+from hlotool.hlo import Computation, Instruction, opcodes
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of one lane, in seconds from the start of its computation."""
+
+    instruction: Instruction
+    lane: str
+    """One of "tensorcore", "wait", "control", or the resource of a transfer."""
+    start: float
+    seconds: float
+    cost: OpCost = FREE
+    """For a wait, the instruction and the cost are those of what is waited for."""
+    body: Timeline | None = None
+    """For control flow: one run of what it calls, which happens `repeats` times."""
+    repeats: int = 1
+
+
+@dataclass(slots=True, eq=False)
+class Timeline:
+    """One run of a computation. Loops are nested, not unrolled."""
+
+    computation: Computation
+    seconds: float = 0.0
+    hbm_seconds: float = 0.0
+    spans: list[Span] = field(default_factory=list)
+    notes: list[tuple[Instruction, OpCost]] = field(default_factory=list)
+    """Each instruction that comes with an assumption, or that couldn't be costed."""
+
+
+_Costs = Callable[[Instruction], OpCost]
+_Trips = Callable[[Instruction], int | None]
+_UNKNOWN_TRIPS = OpCost(unmodelled="the loop's trip count is unknown, so it counts once (see --trip-count)")
+_COSTLIEST_BRANCH = OpCost(assumptions=("A conditional counts as its costliest branch.",))
+
+
+class Player:
+    """Each computation is played once, however often it runs."""
+
+    def __init__(self, machine: Machine, costs: _Costs, trips: _Trips) -> None:
+        self.machine = machine
+        self.costs = costs
+        self.trips = trips
+        self._played: dict[Computation, Timeline] = {}
+
+    def play(self, computation: Computation) -> Timeline:
+        if computation not in self._played:
+            self._played[computation] = _Run(self, computation).play()
+        return self._played[computation]
+
+
+class _Run:
+    def __init__(self, player: Player, computation: Computation) -> None:
+        self._player = player
+        self._timeline = Timeline(computation)
+        self._engines = InFlight(player.machine)
+        self._flights: dict[Flight, OpCost] = {}
+        self._started: dict[object, Flight] = {}
+        self._chains: dict[Instruction, object] = {}
+        self._prefetched_seconds = 0.0
+        self._most_prefetched = player.machine.spare_vmem_bytes / player.machine.hbm_rate
+
+    def play(self) -> Timeline:
+        timeline = self._timeline
+        for instruction in timeline.computation.instructions:
+            if instruction.opcode in opcodes.CONTROL_FLOW:
+                self._control(instruction)
+            elif (cost := self._player.costs(instruction)) is not FREE:
+                self._op(instruction, cost)
+        for flight in self._engines.pending:
+            self._wait(flight)
+        for flight, cost in self._flights.items():
+            lane, seconds = flight.transfer.resource, flight.ended - flight.started
+            timeline.spans.append(Span(flight.instruction, lane, flight.started, seconds, cost))
+        timeline.seconds = self._engines.now
+        return timeline
+
+    def _op(self, instruction: Instruction, cost: OpCost) -> None:
+        if cost.assumptions or cost.unmodelled:
+            self._timeline.notes.append((instruction, cost))
+        self._timeline.hbm_seconds += cost.hbm_bytes / self._player.machine.hbm_rate
+        if cost.core_seconds:
+            self._compute(instruction, cost)
+        if cost.role == "start" and cost.chain is not None:
+            self._chains[instruction] = cost.chain
+        if cost.transfer and cost.transfer.seconds:
+            self._issue(instruction, cost)
+        elif cost.role == "done":
+            start = instruction.operands[0] if instruction.operands else instruction
+            while opcodes.is_async_update(start.opcode) and start.operands:
+                start = start.operands[0]
+            # A done whose start isn't here finishes a transfer that its own computation waited for.
+            flight = self._started.get(cost.chain or self._chains.get(start, start))
+            if flight:
+                self._wait(flight)
+
+    def _compute(self, instruction: Instruction, cost: OpCost) -> None:
+        engines, start = self._engines, self._engines.now
+        saved = min(cost.prefetchable_seconds, self._prefetched_seconds)
+        spare = engines.run(
+            cost.core_seconds - saved, cost.hbm_seconds - saved, drives=not cost.is_kernel, chain=cost.chain
+        )
+        self._prefetched_seconds = min(self._prefetched_seconds - saved + spare, self._most_prefetched)
+        self._timeline.spans.append(Span(instruction, "tensorcore", start, engines.now - start, cost))
+
+    def _issue(self, instruction: Instruction, cost: OpCost) -> None:
+        transfer = cost.transfer
+        assert transfer is not None
+        flight = Flight(
+            instruction, transfer, transfer.seconds, cost.chain if transfer.driver == "fused" else None
+        )
+        self._flights[flight] = cost
+        self._started[instruction if cost.chain is None else cost.chain] = flight
+        self._engines.issue(flight)
+        if not cost.role or transfer.driver == "blocking":
+            self._wait(flight)
+        elif transfer.lead_seconds:
+            start = self._engines.now
+            self._engines.run(transfer.lead_seconds, 0, chain=cost.chain)
+            self._timeline.spans.append(Span(instruction, "wait", start, transfer.lead_seconds, cost))
+
+    def _wait(self, flight: Flight) -> None:
+        start = self._engines.now
+        self._engines.wait(flight)
+        if waited := self._engines.now - start:
+            self._timeline.spans.append(
+                Span(flight.instruction, "wait", start, waited, self._flights[flight])
+            )
+            self._prefetched_seconds = min(self._prefetched_seconds + waited, self._most_prefetched)
+
+    def _control(self, instruction: Instruction) -> None:
+        bodies = [self._player.play(callee) for callee in instruction.callees]
+        if instruction.opcode == "while":
+            trips = self._player.trips(instruction)
+            if trips is None:
+                self._timeline.notes.append((instruction, _UNKNOWN_TRIPS))
+            trips = 1 if trips is None else trips
+            condition, body = bodies
+            runs = [(condition, trips + 1), (body, trips)]
+        else:
+            runs = [(max(bodies, key=lambda body: body.seconds), 1)]
+            if len(bodies) > 1:
+                self._timeline.notes.append((instruction, _COSTLIEST_BRANCH))
+        for body, repeats in runs:
+            start, seconds = self._engines.now, body.seconds * repeats
+            self._engines.run(seconds, min(body.hbm_seconds * repeats, seconds), drives=False)
+            self._timeline.hbm_seconds += body.hbm_seconds * repeats
+            span = Span(instruction, "control", start, self._engines.now - start, body=body, repeats=repeats)
+            self._timeline.spans.append(span)

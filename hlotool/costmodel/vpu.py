@@ -1,0 +1,212 @@
+"""The vector unit and its helpers: what each opcode asks of them, and how long that takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hlotool.costmodel.layouts import LANES, SUBLANES, has_tiles
+from hlotool.costmodel.machine import Machine
+from hlotool.costmodel.region import Node
+from hlotool.hlo import Shape, attributes, opcodes
+from hlotool.hlo.shape import dtype_bits, is_float
+
+_REGISTER_ELEMENTS = SUBLANES * LANES
+_CYCLES_PER_CROSS_LANE_REGISTER = 2
+_INTEGER_DIVIDE_OPS = 20
+_RANDOM_OPS = 30  # about ten rounds of add, rotate and xor for each word
+
+
+@dataclass(slots=True)
+class VectorWork:
+    """Counts of elements."""
+
+    flops: float = 0
+    """Arithmetic as the program asks for it."""
+    ops: float = 0
+    """What the ALUs execute for that, with conversions, selects and shuffles."""
+    transcendentals: float = 0
+    cross_lane: float = 0
+    gathered_rows: float = 0
+    scattered_rows: float = 0
+
+    def add(self, other: VectorWork, times: float = 1) -> None:
+        self.flops += times * other.flops
+        self.ops += times * other.ops
+        self.transcendentals += times * other.transcendentals
+        self.cross_lane += times * other.cross_lane
+        self.gathered_rows += times * other.gathered_rows
+        self.scattered_rows += times * other.scattered_rows
+
+
+def vector_seconds(work: VectorWork, machine: Machine, efficiency: float) -> float:
+    chip = machine.chip
+    cycles = (
+        work.ops / chip.vpu_alus + work.transcendentals + work.cross_lane * _CYCLES_PER_CROSS_LANE_REGISTER
+    )
+    arithmetic = cycles / (_REGISTER_ELEMENTS * chip.clock_hz * efficiency)
+    indexing = work.gathered_rows * chip.gather_row_seconds + work.scattered_rows * chip.scatter_row_seconds
+    return (arithmetic + indexing) / machine.compute_cores
+
+
+_NONE = VectorWork()
+
+
+def _nothing(node: Node) -> VectorWork:
+    return _NONE
+
+
+def _arithmetic(node: Node) -> VectorWork:
+    count = node.shape.element_count
+    return VectorWork(count, count * max(dtype_bits(node.shape.dtype) // 32, 1) ** 2)
+
+
+def _shuffle(node: Node) -> VectorWork:
+    return VectorWork(0, node.shape.element_count)
+
+
+def _transcendental(node: Node) -> VectorWork:
+    count = node.shape.element_count
+    return VectorWork(count, 2 * count, 2 * count if node.opcode in ("power", "logistic") else count)
+
+
+def _trigonometric(node: Node) -> VectorWork:
+    # No unit computes these: they are a range reduction and a polynomial.
+    return VectorWork(node.shape.element_count, 40 * node.shape.element_count)
+
+
+def _divide(node: Node) -> VectorWork:
+    count = node.shape.element_count
+    if is_float(node.shape.dtype):
+        return VectorWork(count, 2 * count, count)
+    return VectorWork(count, _INTEGER_DIVIDE_OPS * count)
+
+
+def _reducer_ops(node: Node) -> int:
+    body = (inner for callee in node.instruction.callees for inner in callee.instructions)
+    return max(sum(inner.opcode in opcodes.ELEMENTWISE for inner in body), 1)
+
+
+def _reduce(node: Node) -> VectorWork:
+    source = node.operands[0].shape
+    results = next(node.shape.leaves()).element_count
+    ops = _reducer_ops(node)
+    along_lanes = bool(source.dims) and source.minor_to_major[0] in node.instruction.ints("dimensions")
+    cross_lane = min(results * LANES, source.element_count) if along_lanes else 0
+    return VectorWork(max(source.element_count - results, 0) * ops, source.element_count * ops, 0, cross_lane)
+
+
+def _reduce_window(node: Node) -> VectorWork:
+    windowed = node.operands[1].shape if node.opcode == "select-and-scatter" else next(node.shape.leaves())
+    # The compiler splits a long window, as of a cumulative sum, into levels of at most 128.
+    taps = math.prod(min(window.size, LANES) for window in attributes.window(node.instruction))
+    ops = windowed.element_count * max(taps - 1, 1) * _reducer_ops(node)
+    return VectorWork(ops, ops)
+
+
+def sort_work(keys: int, length: int, arrays: int) -> VectorWork:
+    """A bitonic network, in which every stage moves every array across lanes."""
+    levels = max(length - 1, 0).bit_length()
+    moved = keys * levels * (levels + 1) / 2
+    return VectorWork(moved / 2, moved * (1 + arrays), 0, moved * arrays)
+
+
+def _sort(node: Node) -> VectorWork:
+    source = node.operands[0].shape
+    along = (node.instruction.ints("dimensions") or (-1,))[0]
+    return sort_work(source.element_count, source.dims[along] if source.dims else 1, len(node.operands))
+
+
+def _index_count(node: Node, indices: Shape) -> int:
+    vector = node.instruction.integer("index_vector_dim", indices.rank)
+    return math.prod(size for d, size in enumerate(indices.dims) if d != vector)
+
+
+def _gather(node: Node) -> VectorWork:
+    return VectorWork(0, node.shape.element_count, gathered_rows=_index_count(node, node.operands[1].shape))
+
+
+def _scatter(node: Node) -> VectorWork:
+    updates = node.operands[-1].shape.element_count
+    rows = _index_count(node, node.operands[len(node.operands) // 2].shape)
+    return VectorWork(updates, updates * _reducer_ops(node), scattered_rows=rows)
+
+
+def _lane_dimension(shape: Shape) -> int:
+    return next((d for d in shape.minor_to_major if shape.dims[d] > 1), -1)
+
+
+def _relayout(node: Node) -> VectorWork:
+    """A copy, transpose or reshape crosses lanes if another dimension ends up along them."""
+    source, result = node.operands[0].shape, node.shape
+    if result.is_tuple or not (has_tiles(source) and has_tiles(result)):
+        return _NONE
+    before, after = _lane_dimension(source), _lane_dimension(result)
+    if node.opcode == "reshape" and min(before, after) >= 0:
+        crosses = source.dims[before] != result.dims[after]
+    else:
+        order = node.instruction.ints("dimensions") if node.opcode == "transpose" else ()
+        crosses = before != (order[after] if order else after)
+    words = result.unpadded_bytes / 4
+    return VectorWork(0, words, 0, words if crosses else 0)
+
+
+def _random(node: Node) -> VectorWork:
+    return VectorWork(0, _RANDOM_OPS * node.shape.unpadded_bytes / 4)
+
+
+def _fft(node: Node) -> VectorWork:
+    levels = sum(length.bit_length() for length in node.instruction.ints("fft_length"))
+    count = max(node.shape.element_count, node.operands[0].shape.element_count) * levels
+    return VectorWork(5 * count, 5 * count, 0, count)
+
+
+def _factorisation(node: Node) -> VectorWork:
+    flops = (
+        node.shape.element_count * node.operands[0].shape.dims[-1] / (3 if node.opcode == "cholesky" else 1)
+    )
+    return VectorWork(flops, flops)
+
+
+def _normalisation(node: Node) -> VectorWork:
+    flops = 8 * node.operands[0].shape.element_count
+    return VectorWork(flops, flops)
+
+
+def _mapped(node: Node) -> VectorWork:
+    flops = max((operand.shape.element_count for operand in node.operands), default=0) * _reducer_ops(node)
+    return VectorWork(flops, flops)
+
+
+_Rule = Callable[[Node], VectorWork]
+
+
+def _each(rule: _Rule, names: str) -> dict[str, _Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+RULES: dict[str, _Rule] = {
+    **dict.fromkeys(opcodes.ELEMENTWISE, _arithmetic),
+    **dict.fromkeys(opcodes.TRANSCENDENTAL, _transcendental),
+    **_each(_trigonometric, "acos asin atan2 cosine sine tan"),
+    **_each(_divide, "divide remainder"),
+    **_each(_shuffle, "concatenate convert iota pad reduce-precision reverse"),
+    **_each(_relayout, "copy dynamic-reshape reshape transpose"),
+    **_each(_reduce_window, "reduce-window select-and-scatter"),
+    **_each(_sort, "sort topk"),
+    **_each(_random, "rng rng-bit-generator"),
+    **_each(_factorisation, "cholesky triangular-solve"),
+    **_each(_normalisation, "batch-norm-grad batch-norm-inference batch-norm-training"),
+    **_each(_mapped, "map scan"),
+    **_each(
+        _nothing,
+        """add-dependency after-all bitcast bitcast-convert broadcast constant domain dynamic-slice
+        dynamic-update-slice get-dimension-size get-tuple-element input opt-barrier parameter partition-id
+        replica-id rng-get-and-update-state set-dimension-size slice tuple""",
+    ),
+    "reduce": _reduce,
+    "gather": _gather,
+    "scatter": _scatter,
+    "fft": _fft,
+}
