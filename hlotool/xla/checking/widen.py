@@ -21,7 +21,8 @@ def widened(module: Module) -> Module:
     for instruction in module.instructions():
         if instruction.computation not in fixed:
             instruction.shape = _wide(instruction.shape)
-            instruction.attrs.pop("algorithm", None)
+            if instruction.opcode == "dot":  # a random number generator names an algorithm too
+                instruction.attrs.pop("algorithm", None)
     for instruction, (shape, operand_shapes) in declared.items():
         if instruction.computation not in fixed:
             _restore(instruction, shape, operand_shapes)
