@@ -15,7 +15,10 @@ PASSES = {
     "reduce-scatter": "hlotool.passes.cleanup.reduce_scatters:ReduceScatters",
     "simplify": "hlotool.passes.cleanup.simplify:Simplify",
     "unfuse": "hlotool.passes.cleanup.unfuse:Unfuse",
+    "over-decompose": "hlotool.passes.overdecompose:OverDecompose",
     "fusion": "hlotool.passes.fusion:Fusion",
+    "decompose-collectives": "hlotool.passes.decompose:DecomposeCollectives",
+    "schedule": "hlotool.passes.schedule:Schedule",
 }
 
 DEFAULT_PIPELINE = ("decompose-collectives", "over-decompose", "fusion", "schedule")

@@ -1,0 +1,60 @@
+"""The `schedule` pass: makes collectives asynchronous, and orders the program to hide them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlotool.hlo import HloError, Module
+from hlotool.hlo.gc_pause import gc_paused
+from hlotool.passes.base import Pass, PassContext
+from hlotool.passes.cleanup.effects import main_computations
+from hlotool.passes.schedule.forms import kind_of, set_forms
+from hlotool.passes.schedule.scheduler import Scheduler
+
+__all__ = ["Schedule"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule(Pass):
+    """Makes collectives asynchronous and orders the program to hide them, under a cap on memory."""
+
+    name: ClassVar[str] = "schedule"
+
+    memory_limit: int | None = None
+    """The most bytes of HBM in use at once. By default the device's HBM."""
+
+    pipeline_loops: bool = True
+    """Whether a loop's gathers may move to the iteration before, and its reductions to the one after."""
+
+    like_xla: bool = False
+    """Do only what the TPU compiler would, to predict its schedule."""
+
+    reorder_only: bool = False
+    """Add and remove no instruction, and keep the order of values that may share a buffer."""
+
+    def __post_init__(self) -> None:
+        if self.memory_limit is not None and self.memory_limit <= 0:
+            raise HloError(
+                f"the schedule's memory_limit is {self.memory_limit}", hint="Give a positive number of bytes."
+            )
+
+    def run(self, module: Module, context: PassContext) -> None:
+        with gc_paused():
+            if not self.reorder_only:
+                self._set_forms(module, context)
+            scheduler = Scheduler(module, context, like_xla=self.like_xla, buffers_assigned=self.reorder_only)
+            pipeline = self.pipeline_loops and not self.like_xla and not self.reorder_only
+            scheduler.run(self.memory_limit, pipeline=pipeline)
+            module.is_scheduled = True
+
+    def _set_forms(self, module: Module, context: PassContext) -> None:
+        def overlaps(kind: str) -> bool:
+            machine = context.machine
+            return machine.overlaps(kind) if self.like_xla else machine.collectives != "blocking"
+
+        keep_offloads = context.machine.collectives in ("as-compiled", "sparsecore")
+        for computation in main_computations(module):
+            for start in set_forms(computation, overlaps, keep_offloads=keep_offloads):
+                context.changed(start, f"made the {kind_of(start)} asynchronous")
+        module.remove_unused_computations()

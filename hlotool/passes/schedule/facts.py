@@ -1,0 +1,110 @@
+"""What the scheduler asks about instructions, each question answered once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from hlotool.costmodel.cost import OpCost
+from hlotool.costmodel.memory.liveness import Liveness
+from hlotool.hlo import Computation, Instruction, Module, opcodes
+from hlotool.hlo.loops import TripCounts
+from hlotool.passes.base import PassContext
+from hlotool.passes.cleanup.effects import Effects
+from hlotool.passes.cleanup.synchronous import collectives_in
+
+#: These take no time and no memory of their own, and read nothing.
+FREE = frozenset({"parameter", "constant", "get-tuple-element", "tuple", "bitcast"})
+
+_NO_COST = OpCost()
+_HEAVY = opcodes.MATMUL | opcodes.CONTROL_FLOW | {"custom-call", "sort"}
+
+
+def is_heavy(instruction: Instruction) -> bool:
+    """Whether it is, or holds, a matmul, a kernel or control flow."""
+    if instruction.opcode == "fusion":
+        return any(is_heavy(inner) for inner in instruction.callees[0].instructions)
+    if instruction.opcode == "custom-call":
+        return instruction.string("custom_call_target") == "tpu_custom_call"
+    return instruction.opcode in _HEAVY
+
+
+class Facts:
+    def __init__(
+        self, module: Module, context: PassContext, *, buffers_assigned: bool, like_xla: bool
+    ) -> None:
+        self.module = module
+        self.buffers_assigned = buffers_assigned
+        """Whether XLA has already decided, from the present order, which values share a buffer."""
+        self.timed = any(
+            collectives_in(instruction)
+            for computation in module.control_computations()
+            for instruction in computation.instructions
+        )
+        """With no collective every order takes as long, and the cost model is left alone."""
+        self.loop_bodies = {
+            loop.callee("body") for c in module.control_computations() for loop in c.find("while")
+        }
+        self.run_seconds: dict[Computation, float] = {}
+        self.peak_bytes: dict[Computation, int] = {}
+        self._like_xla = like_xla
+        self._context = context
+        self._trips = TripCounts(module)
+        self._costs: dict[Instruction, OpCost] = {}
+        self._effects = Effects()
+        self._liveness: dict[Computation, Liveness] = {}
+
+    def liveness(self, computation: Computation) -> Liveness:
+        """For which arrays each result is made of. Its times are those of an earlier order."""
+        known = self._liveness.get(computation)
+        if known is None or known.trees.keys() != set(computation.instructions):
+            known = self._liveness[computation] = Liveness(computation, self.liveness)
+        return known
+
+    def trips(self, loop: Instruction) -> int | None:
+        return self._trips.of(loop)
+
+    def loops_changed(self) -> None:
+        self._trips = TripCounts(self.module)
+        self._liveness.clear()
+
+    def cost(self, instruction: Instruction) -> OpCost:
+        if not self.timed or instruction.opcode in FREE or instruction.opcode in opcodes.CONTROL_FLOW:
+            return _NO_COST
+        if instruction not in self._costs:
+            self._costs[instruction] = self._context.cost.op(instruction)
+        return self._costs[instruction]
+
+    def busy_seconds(self, instruction: Instruction) -> float:
+        """For how long nothing else can be issued. Callees must have been scheduled."""
+        if instruction.opcode not in opcodes.CONTROL_FLOW:
+            cost = self.cost(instruction)
+            return cost.core_seconds if cost.role else cost.seconds
+        once = max((self.run_seconds.get(callee, 0.0) for callee in instruction.callees), default=0.0)
+        trips = self.trips(instruction) if instruction.opcode == "while" else None
+        return once if trips is None else once * trips
+
+    def inner_bytes(self, instruction: Instruction) -> int:
+        """The memory that a loop, call or conditional needs while it runs."""
+        return max((self.peak_bytes.get(callee, 0) for callee in instruction.callees), default=0)
+
+    def links(self, instruction: Instruction) -> tuple[Hashable, ...]:
+        """What a collective queues for. Empty for anything else."""
+        transfer = self.cost(instruction).transfer
+        if transfer is None or not transfer.is_network or not collectives_in(instruction):
+            return ()
+        links: list[Hashable] = [
+            bit for bit in range(transfer.links.bit_length()) if transfer.links >> bit & 1
+        ]
+        if 2 * transfer.sparsecores > self._context.machine.sparsecores:
+            links.append("sparsecores")
+        return tuple(links) or (transfer.resource,)
+
+    def is_fence(self, instruction: Instruction) -> bool:
+        """Whether no collective may be in flight while it runs."""
+        return self._like_xla and instruction.opcode == "while"
+
+    def has_effect(self, instruction: Instruction) -> bool:
+        if not self._effects.of(instruction):
+            return False
+        # An offloaded collective holds a no-op that is marked as an effect, only to keep it from removal.
+        return instruction.attr("async_execution_thread") is None or not collectives_in(instruction)
