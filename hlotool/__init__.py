@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hlotool.api.comparing import compare as compare
+    from hlotool.api.dumping import dump as dump
+    from hlotool.api.dumping import dump_script as dump_script
     from hlotool.api.equivalence import check_equivalence as check_equivalence
     from hlotool.api.estimating import estimate as estimate
     from hlotool.api.loading import load as load
@@ -20,6 +22,8 @@ _HOMES = {
     "HloError": "hlotool.hlo.errors",
     "compare": "hlotool.api.comparing",
     "check_equivalence": "hlotool.api.equivalence",
+    "dump": "hlotool.api.dumping",
+    "dump_script": "hlotool.api.dumping",
     "estimate": "hlotool.api.estimating",
     "load": "hlotool.api.loading",
     "parse": "hlotool.api.loading",

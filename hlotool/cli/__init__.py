@@ -16,6 +16,7 @@ from hlotool.hlo.errors import HloError
 _COMMANDS = [
     "analyze",
     "compare",
+    "dump",
 ]
 
 

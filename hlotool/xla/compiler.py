@@ -64,14 +64,18 @@ def tpu_devices(target: Target) -> list[Any]:
             f"libtpu can't describe {target.chip} {'x'.join(map(str, target.topology))}: {error}",
             hint="Give a --topology that Google Cloud offers for this chip, or dump the partitioned stage.",
         ) from error
-    return sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.coords[::-1], d.core_on_chip))
+    return sorted(devices, key=lambda d: (_slice_of(d), d.coords[::-1], d.core_on_chip))
+
+
+def _slice_of(device: Any) -> int:
+    return int(getattr(device, "slice_index", 0))
 
 
 def _assign(program: Program, devices: list[Any]) -> list[Any]:
     if program.device_order is not None:
         return [devices[index] for index in program.device_order]
     devices = devices[: program.devices]
-    if not program.mesh or getattr(devices[-1], "slice_index", 0):
+    if not program.mesh or _slice_of(devices[-1]) > 0:
         return devices  # over several slices, the first axis crosses them
     try:
         return list(mesh_utils.create_device_mesh(program.mesh, devices, allow_split_physical_axes=True).flat)

@@ -30,7 +30,7 @@ def lower_function(
 ) -> Program:
     """A function that is already jitted keeps its shardings, donations and static arguments."""
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
-    with _as_if_on(target):
+    with _as_if_on(target), refusing_callbacks():
         lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=("tpu",))
     return program_of(lowered._lowering)
 
@@ -39,10 +39,7 @@ def program_of(computation: Any, *, keep_device_order: bool = False) -> Program:
     """`computation` is a `pxla.MeshComputation`: what `jax.stages.Lowered` wraps."""
     facts = computation.compile_args
     if facts["host_callbacks"]:
-        raise HloError(
-            f"{computation._name} calls back into Python, which can't be compiled away from its devices",
-            hint="Take jax.debug.print, jax.debug.callback, pure_callback and io_callback out of it.",
-        )
+        raise _callback_error()
     free_inputs, free_outputs = pxla.get_prop_to_input_output(
         facts["in_shardings"], facts["out_shardings"], len(facts["ordered_effects"])
     )
@@ -74,6 +71,24 @@ def mesh_of(computation: Any) -> Any:
     spanning = [m for m in meshes if m is not None and m.axis_names and m.size == facts["num_devices"]]
     concrete = [mesh for mesh in spanning if isinstance(mesh, jax.sharding.Mesh)]
     return next(iter(concrete or spanning), None)
+
+
+@contextlib.contextmanager
+def refusing_callbacks() -> Iterator[None]:
+    """Lowering a callback needs a live TPU client. JAX's complaint doesn't say that a callback is why."""
+    try:
+        yield
+    except ValueError as error:
+        if "is different from the lowering platform" not in str(error):
+            raise
+        raise _callback_error() from error
+
+
+def _callback_error() -> HloError:
+    return HloError(
+        "the jitted function calls back into Python, which can't be compiled away from its devices",
+        hint="Take jax.debug.print, jax.debug.callback, pure_callback and io_callback out of it.",
+    )
 
 
 def _bytecode(module: Any) -> bytes:

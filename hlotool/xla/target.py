@@ -14,14 +14,15 @@ class _Generation(NamedTuple):
     libtpu_name: str
     device_kind: str
     cores: int  # TensorCores on a chip
+    megacore: bool = False  # whether they can act as one device
 
 
 _GENERATIONS = {
     "v2": _Generation("v2", "TPU v2", 2),
     "v3": _Generation("v3", "TPU v3", 2),
-    "v4": _Generation("v4", "TPU v4", 2),
+    "v4": _Generation("v4", "TPU v4", 2, megacore=True),
     "v5e": _Generation("v5e", "TPU v5 lite", 1),
-    "v5p": _Generation("v5p", "TPU v5", 2),
+    "v5p": _Generation("v5p", "TPU v5", 2, megacore=True),
     "v6e": _Generation("v6e", "TPU v6 lite", 1),
     "7x": _Generation("tpu7x", "TPU7x", 2),
 }
@@ -64,7 +65,10 @@ class Target:
 
     @property
     def devices_per_chip(self) -> int:
-        return max(1, self.devices // (self.slices * math.prod(self.topology)))
+        generation = _GENERATIONS.get(self.chip)
+        if generation and not generation.megacore:
+            return generation.cores
+        return math.ceil(self.devices / (self.slices * math.prod(self.topology)))
 
     @property
     def cores_per_device(self) -> int:
@@ -74,7 +78,8 @@ class Target:
         """Each device's place, in the order of `jax.devices()`."""
         width, height, depth = (*self.topology, 1, 1)[:3]
         sizes = (self.slices, depth, height, width, self.devices_per_chip)
-        return [Place(s, (x, y, z), core) for s, z, y, x, core in itertools.product(*map(range, sizes))]
+        places = [Place(s, (x, y, z), core) for s, z, y, x, core in itertools.product(*map(range, sizes))]
+        return places[: self.devices]
 
     def libtpu_arguments(self) -> dict[str, Any]:
         """Keywords for `jax.experimental.topologies.get_topology_desc`."""

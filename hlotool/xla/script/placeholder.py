@@ -20,6 +20,7 @@ class Placeholder(jax.Array):  # type: ignore[misc]
     on_closure: ClassVar[Callable[[Placeholder], None]]
 
     __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
     is_fully_addressable = True
 
     def __init__(self, aval: Any, sharding: Any, committed: bool) -> None:
@@ -122,7 +123,6 @@ array_methods._set_array_base_attributes(Placeholder, exclude={"__getitem__"})
 array_methods._set_array_attributes(Placeholder)
 for _name in ("__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "tobytes"):
     setattr(Placeholder, _name, _read_through(_name))
-Placeholder.__hash__ = None
 core.pytype_aval_mappings[Placeholder] = core.pytype_aval_mappings[array.ArrayImpl]
 dtypes.register_canonicalize_value_handler(Placeholder, None)
 mlir.register_constant_handler(Placeholder, _lower_as_constant)

@@ -16,6 +16,7 @@ import jax
 from jax._src import array, core, dispatch, pjit, stages
 from jax._src.interpreters import mlir
 
+from hlotool.xla.lowering import refusing_callbacks
 from hlotool.xla.script.placeholder import is_placeholder, placeholder
 from hlotool.xla.script.shardings import result_shardings
 from hlotool.xla.script.weight import bytes_of, weigh
@@ -90,6 +91,7 @@ class Recorder:
             results = _placeholders(jaxpr, computation or self._lower(args, params, record=False))
         return results, None, None, []  # with no executable, JAX's C++ dispatch can't bypass us next time
 
+    @refusing_callbacks()
     def _lower(self, args: Sequence[Any], params: dict[str, Any], *, record: bool) -> Any:
         types = tuple(map(pjit.convert_to_metaty, args))
         key = (types, record, *params.values())
@@ -143,6 +145,7 @@ class Recorder:
         self._real_bytes += size
         return True
 
+    @refusing_callbacks()
     def _lower_ahead_of_time(self, original: Any, traced: Any, **options: Any) -> Any:
         lowered = original(traced, **options | {"lowering_platforms": ("tpu",)})
         recording = self._record(traced.fun_name, traced.jaxpr, lowered._lowering)
