@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hlotool.costmodel.kernels.constants import Constants
 from hlotool.costmodel.kernels.counting import UncountableError
+from hlotool.costmodel.layouts import stored_bytes
 from hlotool.hlo import Instruction, Shape
 from hlotool.hlo.kernel import Kernel, grid_index
 
@@ -24,7 +25,7 @@ class Array:
 
     @staticmethod
     def of(shape: Shape) -> Array:
-        size, space = shape.size_bytes, shape.memory_space
+        size, space = stored_bytes(shape), shape.memory_space
         return Array(shape.dims, size, size / max(shape.unpadded_bytes, 1), space == _HBM, space == _VMEM)
 
 

@@ -1,7 +1,9 @@
-"""Makes up the tables of a grouped matmul (megablox's and tokamax's `gmm` and `tgmm`), which are data.
+"""Makes up the tables of a grouped matmul (`gmm` and `tgmm` of megablox and tokamax), which are data.
 
-It is recognised by those tables: G + 1 offsets of the groups, the group and the row tile of each of up to
-T + G - 1 visits, and the first local group. The number of visits is a grid size, or one more table in front.
+It is recognised by those tables, which come before a matrix of rows and a stack of matrices. They are either
+- G + 1 offsets of the groups, the group and the row tile of each of up to T + G - 1 visits, and the first
+  local group, with the number of visits as a grid size or as one more table in front; or
+- the G sizes and the first local group, from which the kernel works out the rest.
 """
 
 from __future__ import annotations
@@ -9,85 +11,105 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from hlotool.costmodel.kernels.call import Call, Inputs
 from hlotool.hlo.errors import HloError
 
+_SUBLANES = 8
+
+
+@dataclass(frozen=True)
+class _Grouped:
+    groups: int
+    local: int  # the groups whose matrices this device has
+    rows: int
+    flops_per_row: int
+    is_transposed: bool  # tgmm, whose result is the stack
+    tiles: int | None  # None if the kernel is given only the sizes
+    first: int  # the buffer that holds the offsets or the sizes
+
 
 def grouped_inputs(call: Call, imbalance: float, sizes: Sequence[int] | None) -> Inputs | None:
-    first = _first_table(call)
-    if first is None:
+    grouped = _recognise(call)
+    if grouped is None:
         return None
-    groups, most_visits = call.arrays[first].dims[0] - 1, call.arrays[first + 1].dims[0]
-    rows, tiles = call.arrays[first + 4].dims[0], most_visits - groups + 1
-    stacks = [number for number in range(first + 4, len(call.arrays)) if len(call.arrays[number].dims) == 3]
-    if not stacks or min(tiles, groups, rows) < 1:
+    tile = -(-grouped.rows // grouped.tiles) if grouped.tiles else _SUBLANES
+    offsets, notes = _known_offsets(call, grouped, sizes) or _routed(grouped, tile, imbalance)
+    flops = offsets[grouped.local] * grouped.flops_per_row
+    if grouped.tiles is None:
+        tables = [[stop - start for start, stop in itertools.pairwise(offsets)], [0]]
+        return Inputs(dict(enumerate(tables)), tuple(size or 1 for size in call.grid), notes, flops)
+    # tgmm also visits an empty group, to write its zeros.
+    visits = _visits(offsets[: grouped.local + 1], tile, empty_too=grouped.is_transposed)
+    tables = [
+        offsets,
+        [group for group, _ in visits],
+        [min(row, grouped.tiles - 1) for _, row in visits],
+        [0],
+    ]
+    grid = tuple(len(visits) if size is None else size for size in call.grid)
+    return Inputs(dict(enumerate([[len(visits)]] * grouped.first + tables)), grid, notes, flops)
+
+
+def _recognise(call: Call) -> _Grouped | None:
+    buffers = call.kernel.buffers[: call.inputs]
+    tables = list(
+        itertools.takewhile(lambda b: (b.space, b.dtype, len(b.dims)) == ("smem", "s32", 1), buffers)
+    )
+    shapes = [array.dims for array in call.arrays[len(tables) :]]
+    stacks = [number for number, dims in enumerate(shapes, len(tables)) if len(dims) == 3]
+    if not stacks or call.inputs < len(tables) + 2 or len(shapes[0]) != 2:
         return None
+    tiles: int | None
+    match [table.dims[0] for table in tables], None in call.grid:
+        case ([1, offsets, visits, same, 1], False) | ([offsets, visits, same, 1], True) if visits == same:
+            groups, tiles, first = offsets - 1, visits - offsets + 2, len(tables) - 4
+        case ([groups, 1], False) if "gmm" in call.kernel.name:  # too plain a pattern to go by alone
+            tiles, first = None, 0
+        case _:
+            return None
     weights = max(reversed(stacks), key=lambda number: math.prod(call.arrays[number].dims))
     local, k, n = call.arrays[weights].dims
-    local, tile = min(local, groups), -(-rows // tiles)
-    offsets, notes = _offsets(call.tables.get(first), sizes, groups, rows)
-    if offsets is None:
-        offsets, notes = _routed(groups, local, rows, tile, imbalance)
-    # tgmm, whose result is the stack of matrices, also visits an empty group, to write its zeros.
-    visits = _visits(offsets[: local + 1], tile, empty_too=weights >= call.inputs)
-    tables = [offsets, [group for group, _ in visits], [min(row, tiles - 1) for _, row in visits], [0]]
-    matrices = sum(call.arrays[number].dims == (local, k, n) for number in stacks if number < call.inputs)
-    return Inputs(
-        dict(enumerate([[len(visits)]] * first + tables)),
-        tuple(len(visits) if size is None else size for size in call.grid),
-        notes,
-        useful_flops=2 * offsets[local] * k * n * (matrices if weights < call.inputs else 1),
-    )
-
-
-def _first_table(call: Call) -> int | None:
-    """The number of the buffer that holds the offsets."""
-    tables = list(
-        itertools.takewhile(lambda buffer: buffer.space == "smem", call.kernel.buffers[: call.inputs])
-    )
-    first = len(tables) - 4
-    if first not in (0, 1) or call.inputs < len(tables) + 2:
+    if min(groups, local, shapes[0][0], 1 if tiles is None else tiles) < 1:
         return None
-    offsets, group_ids, tile_ids, start = (table.dims for table in tables[first:])
-    flat = all(len(table.dims) == 1 and table.dtype == "s32" for table in tables)
-    has_count = tables[0].dims == (1,) if first else None in call.kernel.grid
-    fits = (
-        group_ids == tile_ids and start == (1,) and offsets > (1,) and len(call.arrays[first + 4].dims) == 2
+    is_transposed = weights >= call.inputs
+    matrices = 1 if is_transposed else shapes[: call.inputs - len(tables)].count((local, k, n))
+    return _Grouped(
+        groups, min(local, groups), shapes[0][0], 2 * k * n * matrices, is_transposed, tiles, first
     )
-    return first if flat and has_count and fits else None
 
 
-def _offsets(
-    constant: Sequence[int] | None, sizes: Sequence[int] | None, groups: int, rows: int
-) -> tuple[list[int] | None, tuple[str, ...]]:
+def _known_offsets(
+    call: Call, grouped: _Grouped, sizes: Sequence[int] | None
+) -> tuple[list[int], tuple[str, ...]] | None:
     if sizes is None:
-        return (None if constant is None else [min(max(offset, 0), rows) for offset in constant]), ()
-    if len(sizes) != groups or min(sizes) < 0 or sum(sizes) > rows:
+        constant = call.tables.get(grouped.first)
+        if constant is None:
+            return None
+        offsets = constant if grouped.tiles else [0, *itertools.accumulate(constant)]
+        return [min(max(offset, 0), grouped.rows) for offset in offsets], ()
+    if len(sizes) != grouped.groups or min(sizes) < 0 or sum(sizes) > grouped.rows:
         raise HloError(
             f"the group sizes given ({len(sizes)}, with {sum(sizes):,} rows) don't fit a grouped matmul "
-            f"of {groups} groups and {rows:,} rows"
+            f"of {grouped.groups} groups and {grouped.rows:,} rows"
         )
     return [0, *itertools.accumulate(sizes)], ("Grouped matmuls have the group sizes that were given.",)
 
 
-def _routed(
-    groups: int, local: int, rows: int, tile: int, imbalance: float
-) -> tuple[list[int], tuple[str, ...]]:
+def _routed(grouped: _Grouped, tile: int, imbalance: float) -> tuple[list[int], tuple[str, ...]]:
     """The busiest groups have `imbalance` times the mean: this device's, or one where it has them all."""
+    groups, local, rows = grouped.groups, grouped.local, grouped.rows
     busy = local if local < groups else 1
     each = min(imbalance * rows / groups, rows / busy)
     sizes = [each] * busy + [(rows - each * busy) / max(groups - busy, 1)] * (groups - busy)
     offsets = [0, *(round(offset) for offset in itertools.accumulate(sizes))]
     # Routed tokens all but never fill a whole number of tiles, even when they are balanced.
-    if tile > 1:
-        offsets[1:local] = [
-            offset + (offset % tile == 0 and offset < offsets[local]) for offset in offsets[1:local]
-        ]
+    for group in range(1, local):
+        offsets[group] += tile > 1 and offsets[group] % tile == 0 and offsets[group] < offsets[local]
     shape = "balanced" if imbalance == 1 else f"uneven, the largest {imbalance:g} times the mean"
-    return offsets, (
-        f"The groups of a grouped matmul are taken to be {shape}, and to meet inside tiles, which run twice.",
-    )
+    note = f"A grouped matmul's groups are taken to be {shape}, and to meet inside tiles, which run twice."
+    return offsets, (note,)
 
 
 def _visits(offsets: Sequence[int], tile: int, *, empty_too: bool) -> list[tuple[int, int]]:

@@ -12,7 +12,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hlotool.costmodel.kernels.call import Call, Inputs
@@ -73,8 +73,11 @@ def attention_inputs(call: Call, peers: Iterable[Call], window: int | None) -> I
     splash = _recognise(call)
     if splash is None:
         return None
-    if all(number in call.tables for number in range(splash.tables)):
-        return Inputs(call.tables, _grid(splash, splash.dims[0]))
+    known = dict(call.tables)
+    if splash.is_list and 0 in known:  # where each row starts and ends may be computed from the rows
+        known = {**dict(enumerate(_bounds(known[0]), splash.tables - 3)), **known}
+    if all(number in known for number in range(splash.tables)):
+        return Inputs(known, _grid(splash, splash.dims[0]))
     mask, why = _choose_mask(splash, peers, window)
     tables = (_jax_tables if len(splash.dims) == 3 else _flat_tables)(splash, mask)
     notes = [f"Splash Attention's mask is not in the dump: it is taken to be {mask}{why}."]
@@ -82,7 +85,7 @@ def attention_inputs(call: Call, peers: Iterable[Call], window: int | None) -> I
         notes.append(
             "Attention has fewer queries than keys: they are taken to be spread evenly over the sequence."
         )
-    return Inputs({**dict(enumerate(tables)), **call.tables}, _grid(splash, len(tables[0])), tuple(notes))
+    return Inputs({**dict(enumerate(tables)), **known}, _grid(splash, len(tables[0])), tuple(notes))
 
 
 def _grid(splash: _Splash, listed: int) -> tuple[int, ...]:
@@ -111,11 +114,11 @@ def _recognise(call: Call) -> _Splash | None:
 
 def _sequence(call: Call, number: int) -> tuple[int, int] | None:
     """The sequence's length and block size: of the last two dimensions, the one that is stepped through."""
-    buffer = call.kernel.buffers[number]
-    if buffer.index_map is None or len(buffer.dims) < 2:
+    buffer, dims = call.kernel.buffers[number], call.arrays[number].dims
+    if buffer.index_map is None or not 2 <= len(dims) == len(buffer.dims) == len(buffer.index_map.yields):
         return None
     axis = -1 if isinstance(buffer.index_map.yields[-1], str) else -2
-    return call.arrays[number].dims[axis], buffer.dims[axis]
+    return (dims[axis], buffer.dims[axis]) if min(dims[axis], buffer.dims[axis]) > 0 else None
 
 
 def _choose_mask(splash: _Splash, peers: Iterable[Call], window: int | None) -> tuple[Mask, str]:
@@ -197,8 +200,13 @@ def _flat_tables(splash: _Splash, mask: Mask) -> list[list[int]]:
     if not splash.is_list:
         return [*patterns, block_mask]
     held = [block[0] for block in visited]
+    return [held, [block[1] for block in visited], *patterns, *_bounds(held), block_mask]
+
+
+def _bounds(held: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Which steps are the first with their held block, and which the last."""
     starts = [int(now != before) for before, now in itertools.pairwise([-1, *held])]
-    return [held, [block[1] for block in visited], *patterns, starts, [*starts[1:], 1], block_mask]
+    return starts, [*starts[1:], 1]
 
 
 def _jax_tables(splash: _Splash, mask: Mask) -> list[list[int]]:

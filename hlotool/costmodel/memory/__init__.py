@@ -1,0 +1,111 @@
+"""Peak HBM, from the order of the instructions, aliasing, donation and padding."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hlotool.costmodel.memory.liveness import Liveness, Value, leaves, subtree
+from hlotool.costmodel.memory.plan import Plan, Planner, move_into
+from hlotool.costmodel.memory.sharing import aliases, donors
+from hlotool.hlo import Computation, Instruction, Module, Shape
+from hlotool.hlo.gc_pause import gc_paused
+
+__all__ = ["LiveBuffer", "MemoryProfile", "peak_memory"]
+
+
+@dataclass(frozen=True, slots=True)
+class LiveBuffer:
+    instruction: Instruction  # the one that made it
+    shape: Shape
+    bytes: int  # with padding
+    unpadded_bytes: int
+    kind: str  # "argument", "output", "constant" or "temporary"
+
+
+@dataclass(frozen=True)
+class MemoryProfile:
+    peak_bytes: int
+    buffers: tuple[LiveBuffer, ...]
+    """Those alive at the peak, largest first. They add up to `peak_bytes`."""
+    peak_instruction: Instruction
+    """Inside any loops and calls."""
+    profile: Mapping[Computation, tuple[int, ...]]
+    """All the bytes in use at each instruction of the entry and of the loops, calls and branches under it.
+
+    At a `while` or a `call` that is the peak inside it; a computation with several callers has its worst.
+    """
+
+    def bytes_of(self, kind: str) -> int:
+        return sum(buffer.bytes for buffer in self.buffers if buffer.kind == kind)
+
+
+def peak_memory(module: Module) -> MemoryProfile:
+    """The HBM that one device needs to run the instructions in the order in which they stand."""
+    with gc_paused():
+        planner = Planner()
+        entry = planner.liveness(module.entry)
+        donated = _donations(module, entry)
+        slots = planner.assign(entry, donated)
+        # The runtime allocates the outputs before the program starts, and frees no argument until it ends.
+        outputs = []
+        reusing = {output: argument for argument, output in donated.items()}
+        for output in dict.fromkeys(leaves(entry.root)):
+            if output in reusing:
+                move_into(slots, reusing[output], output)
+            elif output.size and slots[output].counted:
+                slots[output].counted = False
+                outputs.append(output)
+        plan = planner.plan(entry, slots, "entry")
+        held = {"argument": leaves(entry.parameters), "output": outputs, "constant": planner.constants()}
+        buffers = [_buffer(value, kind) for kind, values in held.items() for value in values if value.size]
+        resident = sum(buffer.bytes for buffer in buffers)
+        buffers += (_buffer(value, "temporary") for value in plan.alive(plan.peak_time) if value.size)
+        return MemoryProfile(
+            peak_bytes=resident + max(plan.in_use),
+            buffers=tuple(sorted(buffers, key=lambda buffer: -buffer.bytes)),
+            peak_instruction=_peak_instruction(plan),
+            profile=_profile(planner, plan, resident),
+        )
+
+
+def _buffer(value: Value, kind: str) -> LiveBuffer:
+    return LiveBuffer(value.instruction, value.shape, value.size, value.shape.unpadded_bytes, kind)
+
+
+def _donations(module: Module, entry: Liveness) -> dict[Value, Value]:
+    """Each donated argument with the output that takes its place."""
+    donated: dict[Value, Value] = {}
+    for output_path, path in aliases(module.attrs.get("input_output_alias")):
+        argument, output = subtree(entry.parameters, path), subtree(entry.root, output_path)
+        donated.update(zip(leaves(argument or ()), leaves(output or ()), strict=False))
+    # Before compiling, a donor may have no output yet: XLA gives it one of its own size.
+    taken = set(donated.values())
+    spare: dict[int, list[Value]] = {}
+    for output in reversed(dict.fromkeys(leaves(entry.root))):
+        if output not in taken:
+            spare.setdefault(output.size, []).append(output)
+    for path in donors(module.attrs.get("buffer_donor")):
+        for argument in leaves(subtree(entry.parameters, path) or ()):
+            if argument not in donated and spare.get(argument.size):
+                donated[argument] = spare[argument.size].pop()
+    return donated
+
+
+def _peak_instruction(plan: Plan) -> Instruction:
+    while call := plan.busiest(plan.peak_time):
+        plan = call.plan
+    return plan.computation.instructions[plan.peak_time]
+
+
+def _profile(planner: Planner, entry: Plan, resident: int) -> dict[Computation, tuple[int, ...]]:
+    around = {entry: resident}
+    profile: dict[Computation, tuple[int, ...]] = {}
+    for plan in reversed(planner.plans.values()):
+        base = around[plan]
+        in_use = tuple([base + size for size in plan.in_use])
+        profile[plan.computation] = tuple(map(max, in_use, profile.get(plan.computation, in_use)))
+        for calls in plan.nested.values():
+            for size, call in calls:
+                around[call.plan] = max(around.get(call.plan, 0), base + size)
+    return profile
