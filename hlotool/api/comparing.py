@@ -53,7 +53,6 @@ def compare(
     model = Model({key: value for key, value in machine.items() if value is not None}, chip)
     if compiled := given or _embedded_module(recorded, program):
         step_seconds, predict = from_module(compiled, program, model)
-        notes += compiled.notes
     else:
         step_seconds, predict = None, from_own_text(model)
         notes.append("The profile holds no module, so each op was timed alone, from its own text.")

@@ -56,7 +56,7 @@ def from_module(
         raise HloError(
             f"the module {module.name} has none of the ops of the profile's {program.name}",
             source=module.source,
-            hint="Give the compiled module of the run that was profiled: compiled.as_text(), or its dump folder.",
+            hint="Give the profiled run's compiled module: compiled.as_text(), or its dump folder.",
         )
     step_seconds, by_name = model.run(module)
 

@@ -27,7 +27,8 @@ _RECOVERY_TABLE_ENTRY = re.compile(r'\},\n\s*"\n\s*\Z')
 _TEST_DIRECTIVE = re.compile(r"\s*(?://|#|;).*\b(?:CHECK|RUN\b|[A-Z\-]+: *$)")
 # The comments of an HLO test may quote MLIR.
 _LANDMARK = re.compile(
-    r"^(?![ \t]*(?://|# *CHECK)).*?(?:(?P<mlir>module (?:@|attributes )|func\.func)|(?P<hlo>(?<![A-Z_])ENTRY ))",
+    r"^(?![ \t]*(?://|# *CHECK)).*?"
+    r"(?:(?P<mlir>module (?:@|attributes )|func\.func)|(?P<hlo>(?<![A-Z_])ENTRY ))",
     re.MULTILINE,
 )
 _MLIR_START = re.compile(r'^[ \t]*(?:#\w+ = |module\b.*\{|"builtin\.module"|"?func\.func)', re.MULTILINE)
