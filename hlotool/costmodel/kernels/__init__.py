@@ -15,6 +15,7 @@ from hlotool.costmodel.kernels.splash import attention_inputs
 from hlotool.costmodel.kernels.totals import total, vmem_bytes
 from hlotool.costmodel.kernels.work import KernelWork
 from hlotool.hlo import HloError, Instruction, Module
+from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.kernel import Kernel
 
 __all__ = ["KernelOptions", "KernelWork", "is_kernel", "kernel_work", "kernel_works"]
@@ -56,14 +57,17 @@ def kernel_works(
 
     Better than `kernel_work` on each: a backward kernel takes its mask from the forward one.
     """
-    kernels: dict[Instruction, Kernel | str] = {}
-    for instruction in filter(is_kernel, module.find("custom-call")):
-        body = kernel_config(instruction).get("body")
-        try:
-            kernels[instruction] = read(body) if body and isinstance(body, str) else "the kernel has no body"
-        except HloError as error:
-            kernels[instruction] = error.message
-    return _works(module, kernels, options)
+    with gc_paused():
+        calls = filter(is_kernel, module.find("custom-call"))
+        return _works(module, {call: _read(call, read) for call in calls}, options)
+
+
+def _read(instruction: Instruction, read: Callable[[str], Kernel]) -> Kernel | str:
+    body = kernel_config(instruction).get("body")
+    try:
+        return read(body) if body and isinstance(body, str) else "the kernel has no body"
+    except HloError as error:
+        return error.message
 
 
 def kernel_work(
