@@ -84,7 +84,6 @@ def _assign(program: Program, devices: list[Any]) -> list[Any]:
 
 
 def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> Any:
-    jax.config.update("jax_use_shardy_partitioner", program.shardy)
     client = devices[0].client
     settings = compiler.get_compile_options(
         num_replicas=1,
@@ -93,6 +92,7 @@ def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> A
         env_options_overrides=options,
         backend=client,
     )
+    settings.executable_build_options.use_shardy_partitioner = program.shardy
     settings.parameter_is_tupled_arguments = program.tupled_arguments
     settings.executable_build_options.allow_spmd_sharding_propagation_to_parameters = program.free_inputs
     settings.executable_build_options.allow_spmd_sharding_propagation_to_output = program.free_outputs

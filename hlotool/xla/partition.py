@@ -22,6 +22,8 @@ _PLACEHOLDER_AFTERWARDS = re.compile(r'custom-call\(\), custom_call_target="hlot
 _RESULT_SHARDING = re.compile(
     r"( (?:reshape|tuple|get-tuple-element)\(.*?), sharding=\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 )
+# The third way to write shardings, after GSPMD's device lists and Shardy's notes. XLA must be told of it.
+_NAMED_AXES = re.compile(r"sharding=\{+(?:maximal_)?mesh\[")
 
 
 def partition(text: str, devices: int, *, timeout: float | None = 600) -> str:
@@ -29,6 +31,7 @@ def partition(text: str, devices: int, *, timeout: float | None = 600) -> str:
     numbers = iter(range(len(text)))  # unequal constants must not look equal
     text = _ELIDED.sub(lambda _: _PLACEHOLDER.format(next(numbers)), text)
     shardy = "xla.sdy." in text
+    named_axes = _NAMED_AXES.search(text) is not None
     if shardy and "xla.sdy.FuncResultSharding" in text:
         text = _RESULT_SHARDING.sub(r"\1", text)
     with watch_partitioner(devices) as watch:
@@ -36,8 +39,8 @@ def partition(text: str, devices: int, *, timeout: float | None = 600) -> str:
             "hlotool.xla.compiler:partition_text",
             text,
             devices,
-            shardy,
-            watch.options,
+            shardy or named_axes,
+            watch.options | {"xla_enable_hlo_sharding_v3": named_axes},
             doing=f"partitioning the module for {devices} devices",
             until=watch.poll,
             timeout=timeout,

@@ -59,6 +59,11 @@ ENTRY main {{
     assert "all-gather" in text
 
 
+def test_shardings_may_name_mesh_axes():
+    text = "ENTRY e { ROOT x = f32[8] parameter(0), sharding={mesh['a'=2,'b'=2], [{'b'}]} }"
+    assert "f32[4]{0} parameter(0)" in partition(text, 4)
+
+
 def test_a_pod_has_more_devices_than_the_cpu_client_allows():
     text = partition("ENTRY e { ROOT x = f32[16384] parameter(0), sharding={devices=[8192]<=[8192]} }", 8192)
     assert "f32[2]{0} parameter(0)" in text
