@@ -9,8 +9,10 @@ from typing import Any
 
 import click
 
+from hlotool.api.budgets import take_budget
 from hlotool.api.estimating import estimate
 from hlotool.api.loading import load
+from hlotool.cli.budgets import budget_options, enforce
 from hlotool.cli.options import machine_options, module_option, program_options
 from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.hlo import Module
@@ -27,6 +29,7 @@ from hlotool.report.terminal import estimate_text
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @click.option("--top", type=click.IntRange(min=0), default=8, metavar="N", help="How many ops to list.")
 @click.option("--all", "full", is_flag=True, help="Cut no list of notes short.")
+@budget_options
 @output_option
 def command(
     dump: str | None,
@@ -42,12 +45,14 @@ def command(
 
     DUMP is an HLO file, an --xla_dump_to folder, or - for standard input.
     """
+    budget = take_budget(options)
     result = estimate(_module(dump, sample, choice), **options)
     if form == "json":
         text = json.dumps(result.to_dict(), indent=1) + "\n"
     else:
         text = estimate_text(result, top=top, full=full, **terminal_style(output))
     write_result(text, output)
+    enforce(budget, result)
 
 
 def _module(dump: str | None, sample: bool, choice: str | None) -> Module:

@@ -49,13 +49,18 @@ def _with_names_from(expected: list[str], actual: list[str]) -> list[str]:
     """`actual`, with each instruction named as its counterpart in `expected`, and new ones marked."""
     names = {}
     matcher = difflib.SequenceMatcher(None, _outlines(expected), _outlines(actual), autojunk=False)
-    for kind, start, end, new_start, new_end in matcher.get_opcodes():
-        for old_line, new_line in zip(expected[start:end], actual[new_start:new_end], strict=False):
-            old, new = _DEFINED.match(old_line), _DEFINED.match(new_line)
-            if old and new and (kind == "equal" or _NUMBERING.sub("", old[1]) == _NUMBERING.sub("", new[1])):
-                names[new[1]] = old[1]
+    for _, start, end, new_start, new_end in matcher.get_opcodes():
+        unclaimed = _defined(expected[start:end])
+        for new in _defined(actual[new_start:new_end]):
+            if old := next((n for n in unclaimed if _NUMBERING.sub("", n) == _NUMBERING.sub("", new)), None):
+                names[new] = old
+                unclaimed.remove(old)
     return [_NAME.sub(lambda name: names.get(name[0], f"%new.{name[0][1:]}"), line) for line in actual]
 
 
 def _outlines(lines: list[str]) -> list[str]:
     return [_NAME.sub(lambda name: _NUMBERING.sub("", name[0]), line) for line in _without_channels(lines)]
+
+
+def _defined(lines: list[str]) -> list[str]:
+    return [match[1] for line in lines if (match := _DEFINED.match(line))]

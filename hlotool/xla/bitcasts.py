@@ -38,7 +38,7 @@ def _tiles(shape: Shape) -> _Tiles:
 
 
 def _tiling(dims: Sequence[int], tile: tuple[int, ...]) -> tuple[list[int], list[int], list[int], list[int]]:
-    """The dimensions, at least as many as the tile's; padded; split by the tile; and their order in memory."""
+    """The dimensions (at least the tile's number); padded; split by the tile; and their order in memory."""
     dims = [1] * (len(tile) - len(dims)) + list(dims)
     outer = len(dims) - len(tile)
     padded = dims[:outer] + [round_up(size, side) for size, side in zip(dims[outer:], tile, strict=True)]

@@ -20,10 +20,12 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
         family, bits, form = parts.groups()
         name = f"{_FAMILIES[family]}{bits}_{form}".rstrip("_")
         if scalar := getattr(np, name, None) or getattr(ml_dtypes, name, None):
-            return np.dtype(scalar)
+            found: np.dtype[Any] = np.dtype(scalar)
+            return found
     raise HloError(f"JAX has no arrays of type {dtype}")
 
 
 def epsilon(dtype: str) -> float:
     """The gap between 1 and the next number of a floating-point or complex type."""
-    return float(ml_dtypes.finfo(numpy_dtype(dtype)).eps)
+    limits: Any = ml_dtypes.finfo
+    return float(limits(numpy_dtype(dtype)).eps)

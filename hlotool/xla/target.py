@@ -96,3 +96,8 @@ class Target:
             "chips_per_host_bounds": (min(width, 2), min(height, 2), 1),
             "num_slices": self.slices,
         }
+
+
+def chip_of_device_kind(device_kind: str) -> str | None:
+    """Our name for the chip of a JAX device, if it is a TPU."""
+    return next((name for name, known in _GENERATIONS.items() if known.device_kind == device_kind), None)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from hlotool.hlo import Instruction, Module, Shape
+from hlotool.hlo.shape import dtype_bits
 from hlotool.xla.checking.origins import Origins
 from hlotool.xla.dtypes import numpy_dtype
 
@@ -65,7 +65,7 @@ class Inputs:
         if shape.dtype[0] in "su":
             table = self._table_sizes.get(number, _UNBOUNDED_INTEGERS)
             limit = {"global": table * self._devices, "local": table, "tiny": min(table, 4)}[trial.integers]
-            limit = min(limit, int(ml_dtypes.iinfo(numpy_dtype(shape.dtype)).max) + 1)
+            limit = min(limit, 1 << (dtype_bits(shape.dtype) - (shape.dtype[0] == "s")))
             # A lone integer is a step count more often than not, and optimizers divide by that.
             return random.integers(0 if shape.dims or limit < 2 else 1, max(limit, 1), size)
         values = random.standard_normal(size, dtype=np.float32)

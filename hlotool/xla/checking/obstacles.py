@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hlotool.hlo import Builder, Instruction, Module, opcodes
+from hlotool.hlo import Builder, Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
 from hlotool.hlo.loops import TripCounts
 from hlotool.hlo.stages import device_count
@@ -100,7 +100,7 @@ def _bytes_needed(module: Module) -> int:
 def _matmul_flops(module: Module) -> float:
     """A rough count: a matmul of m x k by k x n does 2 * sqrt(mk * kn * mn)."""
     trips = TripCounts(module)
-    totals = {}
+    totals: dict[Computation, float] = {}
     for computation in module.callees_first((module.entry,)):
         total = 0.0
         for i in computation:

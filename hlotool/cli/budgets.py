@@ -1,0 +1,55 @@
+"""The budget flags of `hlotool analyze`. They arrive as the keywords of `Budget`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from hlotool.api.budgets import Budget
+from hlotool.cli.output import say
+from hlotool.costmodel.estimate import Estimate
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+_BUDGET_OPTIONS = [
+    click.option("--max-step-time", metavar="3.5ms", help="Exit 1 if a step takes longer."),
+    click.option("--max-peak-memory", metavar="16GiB", help="Exit 1 if a device needs more HBM."),
+    click.option(
+        "--max-exposed-communication", metavar="200us|10%", help="Exit 1 if it waits longer for the network."
+    ),
+    click.option(
+        "--require-collective",
+        "require_collectives",
+        multiple=True,
+        metavar="KIND",
+        help="Exit 1 if there is none, such as no reduce-scatter.",
+    ),
+    click.option(
+        "--forbid-collective",
+        "forbid_collectives",
+        multiple=True,
+        metavar="KIND",
+        help="Exit 1 if there is one, such as an all-to-all.",
+    ),
+    click.option(
+        "--allow-unmodelled", is_flag=True, help="Let a time pass that leaves some instructions out."
+    ),
+]
+
+
+def budget_options(command: _Command) -> _Command:
+    for option in reversed(_BUDGET_OPTIONS):
+        command = option(command)
+    return command
+
+
+def enforce(budget: Budget, result: Estimate) -> None:
+    """Call this after the report is written, so that a failed CI run still has it."""
+    if not budget:
+        return
+    breaches = budget.breaches(result)
+    say("\n".join(f"over budget: {breach}" for breach in breaches) or "within budget")
+    if breaches:
+        raise click.exceptions.Exit(1)
