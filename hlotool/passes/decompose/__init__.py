@@ -1,0 +1,77 @@
+"""`decompose-collectives`: a collective beside a matmul becomes a ring of permutes and partial matmuls.
+
+    x = all-gather(shard)          next = collective-permute(shard)     travels meanwhile
+    y = dot(x, w)           =>     y[own] = dot(shard, w)
+                                   y[neighbour's] = dot(next, w) ...
+
+`find` and `legality` say where, `options`, `profit` and `trials` whether and how, and `gather` and
+`scatter` rewrite. docs/decompose-collectives.md lists the cases and the refusals.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, get_args
+
+from hlotool.hlo import Computation, HloError, Module
+from hlotool.passes.base import Pass, PassContext
+from hlotool.passes.decompose.driver import COLLECTIVES, Driver, Label
+from hlotool.passes.decompose.options import Choices, Direction, Form, Sums
+from hlotool.passes.decompose.planner import Planner
+from hlotool.passes.decompose.remarks import describe, subject
+from hlotool.passes.decompose.trials import paying
+from hlotool.passes.lookahead import scratch_copy
+
+_NO_GAIN_IN_CONTEXT = (
+    "once fused and scheduled, the program is no faster with a ring: other work hides as much"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecomposeCollectives(Pass):
+    """Overlaps all-gathers and reductions with the matmuls beside them."""
+
+    name: ClassVar[str] = "decompose-collectives"
+    needs_dataflow: ClassVar[bool] = True
+
+    direction: Direction = "auto"
+    """Whether blocks go round the ring one way, or half of each goes each way."""
+    form: Form = "auto"
+    """Whether the ring's steps are written out, or are a loop."""
+    sums: Sums = "auto"
+    """Whether running sums travel in the collective's own type (narrow) or in f32 (wide)."""
+
+    def __post_init__(self) -> None:
+        for option, values in (("direction", Direction), ("form", Form), ("sums", Sums)):
+            if getattr(self, option) not in get_args(values):
+                raise HloError(
+                    f"{self.name} has no {option} {getattr(self, option)!r}",
+                    hint=f"Choose from {', '.join(get_args(values))}.",
+                )
+
+    def run(self, module: Module, context: PassContext) -> None:
+        computations = [c for c in module.control_computations() if c.find(*COLLECTIVES)]
+        if computations:
+            planner = Planner(context.cost, Choices(self.direction, self.form, self.sums))
+            for computation in computations:
+                _decompose(computation, planner, context)
+
+
+def _decompose(computation: Computation, planner: Planner, context: PassContext) -> None:
+    # A survey on a copy, so that what is declined stays exactly as it was, combined collectives too.
+    survey = Driver(scratch_copy(computation), planner, force=context.force).run()
+    candidates = [label for rewrite in survey.rewrites for label in rewrite.labels]
+    gains: dict[Label, float] = {}
+    if candidates and not context.force:
+        gains = paying(computation, survey.rewrites, planner, context)
+    final = Driver(computation, planner, force=context.force).run(set(candidates) if context.force else gains)
+
+    refusals = dict.fromkeys(candidates, _NO_GAIN_IN_CONTEXT) | survey.refusals | final.refusals
+    for rewrite in final.rewrites:
+        gain = None if context.force else sum(gains[label] for label in rewrite.labels)
+        context.changed(rewrite.labels[0].name, describe(rewrite), gain)
+        for label in rewrite.labels:
+            refusals.pop(label, None)
+    for label, reason in refusals.items():
+        if not label.is_second_half:
+            context.declined(label.name, subject(label) + reason)

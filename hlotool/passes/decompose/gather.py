@@ -1,0 +1,116 @@
+"""Rewrites all-gathers and their matmuls: the shards travel, and each is used as it passes."""
+
+from __future__ import annotations
+
+from hlotool.hlo import Instruction, Shape
+from hlotool.passes.decompose.find import source_of
+from hlotool.passes.decompose.pieces import Piece, carried_inputs, piece_shape
+from hlotool.passes.decompose.rings import Route
+from hlotool.passes.decompose.scope import Index, Scope, State
+from hlotool.passes.decompose.sites import Plan, sum_dtype
+
+
+class GatherRing:
+    """The state holds `(gather, lane, place)`, a queue of the blocks that a device has in hand, and
+    `(output, part)`, the results so far.
+    """
+
+    def __init__(self, plan: Plan, route: Route) -> None:
+        self._plan, self._site, self._lanes, self._route = plan, plan.site, plan.lanes, route
+        self._sums = [output for output in self._site.outputs if self._site.dimension(output) is None]
+        self._widened = {dot for dot in self._sums if _needs_wider_terms(dot)}
+        self._scope = Scope(self._site.collectives[0].computation, self._site.collectives[0])
+        self._place = route.locate(self._scope)
+        self.settled: list[Instruction] = []
+        """The partial matmuls that another collective's ring should leave alone."""
+
+    def emit(self) -> dict[Instruction, Instruction]:
+        """The replacement for each of the site's outputs."""
+        scope, blocks = self._scope, self._site.blocks
+        state = self._first_blocks() | self._empty_outputs()
+        if self._plan.rolled:
+            # The last steps send nothing. The first stays outside if another gather's ring could feed it.
+            first = int(any(source_of(value).opcode == "all-gather" for value in self._site.inputs))
+            last = blocks - max(self._route.held)
+            invariants = [*carried_inputs(self._site), *self._place.values]
+            state = scope.unroll(range(first), self._step, state)
+            state = scope.roll(range(first, last), self._step, state, invariants)
+            state = scope.unroll(range(last, blocks), self._step, state)
+        else:
+            state = scope.unroll(range(blocks), self._step, state)
+        return {output: self._finished(output, state) for output in self._site.outputs}
+
+    def _first_blocks(self) -> State:
+        scope, site, lanes, route = self._scope, self._site, self._lanes, self._route
+        state: State = {}
+        for side, gather in enumerate(site.collectives):
+            for lane, direction in enumerate(lanes.directions):
+                for place in range(route.held[side]):
+                    pairs, own_blocks = route.skew(side, direction * place)
+                    own: Index = scope.lookup(own_blocks, scope.device()) if pairs else 0
+                    block = scope.read(
+                        gather.operands[0], Piece(scope, site, lanes, own, lane).place_in(gather)
+                    )
+                    state[gather, lane, place] = scope.permute(block, pairs) if pairs else block
+        return state
+
+    def _empty_outputs(self) -> State:
+        state: State = {}
+        for output in self._site.outputs:
+            if output not in self._sums:
+                state[output, 0] = self._scope.full(output.shape.without_layout(), 0)
+            elif self._plan.rolled:
+                shape = Shape(
+                    sum_dtype(output.shape.dtype), piece_shape(self._site, self._lanes, output).dims
+                )
+                state |= {(output, part): self._scope.full(shape, 0) for part in range(self._parts(output))}
+        return state
+
+    def _parts(self, output: Instruction) -> int:
+        """A sum whose lanes cover different elements is kept as one array for each."""
+        apart = output in self._sums and self._lanes.dimension_in(self._site, output) is not None
+        return self._lanes.count if apart else 1
+
+    def _step(self, scope: Scope, number: int, before: State) -> State:
+        site, state = self._site, dict(before)
+        for lane, direction in enumerate(self._lanes.directions):
+            in_hand = {gather: before[gather, lane, 0] for gather in site.collectives}
+            for side, (gather, held) in enumerate(zip(site.collectives, self._route.held, strict=True)):
+                state |= {(gather, lane, place - 1): before[gather, lane, place] for place in range(1, held)}
+                if number + held < site.blocks:
+                    pairs = self._route.rings[side].pairs((direction,))
+                    state[gather, lane, held - 1] = scope.permute(in_hand[gather], pairs)
+            piece = Piece(scope, site, self._lanes, self._place.block(scope, direction, number), lane)
+            values = piece.compute(in_hand, self._widened)
+            for output in site.outputs:
+                self._deliver(scope, piece, output, values[output], lane % self._parts(output), state)
+            # A later reduction can overlap the last step of two gathers; a later gather, the first of one.
+            if number != (site.blocks - 1 if len(site.collectives) > 1 else 0):
+                self.settled += [values[dot] for dot in site.dots]
+        return state
+
+    def _deliver(
+        self, scope: Scope, piece: Piece, output: Instruction, value: Instruction, part: int, state: State
+    ) -> None:
+        so_far = state.get((output, part))
+        if output in self._sums:
+            term = scope.convert(value, sum_dtype(value.shape.dtype))
+            state[output, part] = scope.op("add", so_far, term) if so_far else term
+        else:
+            state[output, part] = scope.write(state[output, part], value, piece.place_in(output))
+
+    def _finished(self, output: Instruction, state: State) -> Instruction:
+        scope = self._scope
+        parts = [
+            scope.convert(state[output, part], output.shape.dtype) for part in range(self._parts(output))
+        ]
+        return scope.join(parts, self._lanes.dimension_in(self._site, output))
+
+
+def _needs_wider_terms(dot: Instruction) -> bool:
+    """Whether a term could overflow the result's type where the sum doesn't, as in f16 and f8.
+
+    bf16 has the range of f32, and XLA on CPU fails on some dots from bf16 to f32. A dot that names
+    its algorithm has chosen its types.
+    """
+    return all(x.shape.dtype != "bf16" for x in (dot, *dot.operands)) and dot.attr("algorithm") is None

@@ -1,0 +1,76 @@
+"""When a ring computes what the collective and the matmul did."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hlotool.hlo import Instruction
+from hlotool.hlo.groups import device_groups
+from hlotool.passes.decompose.sites import Refusal
+
+
+def check_collective(collective: Instruction) -> None:
+    groups, module = device_groups(collective), collective.computation.module
+    if len({len(group) for group in groups}) > 1:
+        raise Refusal("its groups differ in size")
+    if len(groups[0]) == 1:
+        raise Refusal("each of its groups is one device")
+    if module.num_partitions > 1 and module.replica_count > 1:
+        raise Refusal("the module has both replicas and partitions, and a permute can address only one kind")
+    devices = sorted(device for group in groups for device in group)
+    if devices != list(range(max(len(devices), module.num_partitions, module.replica_count))):
+        raise Refusal("its groups leave some devices out")
+    if collective.flag("constrain_layout"):
+        raise Refusal("its layout is fixed, to match another program's")
+    if collective.opcode != "all-gather" and not _adds(collective):
+        raise Refusal("it reduces by something other than a sum")
+    if obstacle := obstacle_to_splitting(collective):
+        raise Refusal(f"it {obstacle}")
+
+
+def obstacle_to_splitting(instruction: Instruction) -> str | None:
+    """What keeps an instruction from being replaced by pieces, as the predicate of a sentence."""
+    if instruction.control_predecessors or instruction.computation.control_successors(instruction):
+        return "is ordered by a control edge"
+    shapes = [value.shape for value in (instruction, *instruction.operands)]
+    if any(shape.dynamic for shape in shapes):
+        return "has a dynamic shape"
+    if any(0 in shape.dims for shape in shapes):
+        return "has an empty array"
+    if instruction.opcode == "dot" and len(instruction.operands) != 2:
+        return "is sparse"
+    if instruction.opcode == "dot" and instruction.shape.dtype == "pred":
+        return "has a boolean result"
+    return None
+
+
+class Dependents:
+    """Tells which values wait for some instructions. The ring that replaces those can't read them.
+
+    It searches by hand because `computation.graph` would be built anew after every rewrite.
+    """
+
+    def __init__(self, sources: Iterable[Instruction]) -> None:
+        self._sources = set(sources)
+        self._independent: set[Instruction] = set()
+
+    def __contains__(self, value: Instruction) -> bool:
+        seen, pending = {value}, [value]
+        while pending:
+            current = pending.pop()
+            if current in self._sources:
+                return True
+            for needed in current.operands + current.control_predecessors:
+                if needed not in seen and needed not in self._independent:
+                    seen.add(needed)
+                    pending.append(needed)
+        self._independent |= seen
+        return False
+
+
+def _adds(reduction: Instruction) -> bool:
+    reducer = reduction.callee("to_apply")
+    total = reducer.root
+    return (
+        total.opcode == "add" and len(reducer.parameters) == 2 and {*total.operands} == {*reducer.parameters}
+    )

@@ -1,0 +1,79 @@
+"""Chooses the plan for a collective."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hlotool.costmodel.torus import Torus
+from hlotool.hlo import Instruction
+from hlotool.hlo.groups import Groups, device_groups
+from hlotool.passes.decompose.axes import Link
+from hlotool.passes.decompose.neighbours import shortest_ring
+from hlotool.passes.decompose.options import Choices
+from hlotool.passes.decompose.profit import Profit
+from hlotool.passes.decompose.rings import Ring, Route, form_a_grid
+from hlotool.passes.decompose.sites import Plan, Site
+
+if TYPE_CHECKING:
+    from hlotool.costmodel.model import CostModel
+
+_WORTH_THE_COMPLEXITY = 0.001  # the share of the time that a later, more involved plan must save
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    route: Route
+    seconds_before: float
+    seconds_after: float
+
+    @property
+    def gain(self) -> float:
+        """For the site alone."""
+        return self.seconds_before - self.seconds_after
+
+
+class Planner:
+    def __init__(self, cost: CostModel, choices: Choices) -> None:
+        self._torus, self._choices, self._profit = Torus(cost.machine), choices, Profit(cost)
+        self._rings: dict[Groups, Ring] = {}
+
+    def best(self, sites: Iterable[Site], gathered: Container[tuple[Instruction, Link]] = ()) -> Choice:
+        """Among ways to rewrite the same collectives.
+
+        If it can, it cuts no matmul along a dimension that another collective has `gathered`: the
+        pieces could not start on that one's first shard.
+        """
+        plans = [plan for site in sites for plan in self._choices.plans(site)]
+        sparing = [plan for plan in plans if not any(cut in gathered for cut in _new_cuts(plan))]
+        route = self._route(plans[0].site)
+        as_is = {
+            site: self._profit.seconds_as_is(site) for site in dict.fromkeys(plan.site for plan in plans)
+        }
+        best, *others = (
+            Choice(p, route, as_is[p.site], self._profit.seconds(p, route)) for p in sparing or plans
+        )
+        for other in others:
+            if other.gain > best.gain + _WORTH_THE_COMPLEXITY * best.seconds_after:
+                best = other
+        return best
+
+    def _route(self, site: Site) -> Route:
+        rings = [self._ring(device_groups(collective)) for collective in site.collectives]
+        first, last = rings[0], rings[-1]
+        if set(first.groups) == set(last.groups):
+            return Route((first,) * len(rings))
+        if form_a_grid(first.orders, last.orders):
+            return Route((first, last))
+        return Route(tuple(Ring(ring.groups, ring.groups) for ring in rings))
+
+    def _ring(self, groups: Groups) -> Ring:
+        if groups not in self._rings:
+            self._rings[groups] = shortest_ring(groups, self._torus)
+        return self._rings[groups]
+
+
+def _new_cuts(plan: Plan) -> list[tuple[Instruction, Link]]:
+    return [*(plan.lanes.axis or {}).items(), *(() if plan.site.gathers else plan.site.axis.items())]

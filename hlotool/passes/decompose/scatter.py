@@ -1,0 +1,73 @@
+"""Rewrites a matmul and its reduction: running sums travel, and each device adds its term."""
+
+from __future__ import annotations
+
+from hlotool.hlo import Instruction
+from hlotool.hlo.groups import device_groups
+from hlotool.passes.decompose.pieces import Piece, carried_inputs
+from hlotool.passes.decompose.rings import Route
+from hlotool.passes.decompose.scope import Scope, State
+from hlotool.passes.decompose.sites import Plan
+
+
+class ScatterRing:
+    """The state holds each lane's running sum. A block's sum starts one place past its owner."""
+
+    def __init__(self, plan: Plan, route: Route) -> None:
+        self._plan, self._site, self._lanes, self._route = plan, plan.site, plan.lanes, route
+        (self._reduction,), (self._total,) = self._site.collectives, self._site.outputs
+        self._scope = Scope(self._reduction.computation, self._reduction)
+        self._place = route.locate(self._scope)
+        self.settled: list[Instruction] = []
+        """The partial matmuls that another collective's ring should leave alone."""
+        self.gather: Instruction | None = None
+        """The all-gather that completes an all-reduce."""
+
+    def emit(self) -> dict[Instruction, Instruction]:
+        """The replacement for the reduction."""
+        scope, site = self._scope, self._site
+        state, rest = self._step(scope, 0, {}), range(1, site.blocks)
+        if self._plan.rolled:
+            state = scope.roll(rest, self._step, state, [*carried_inputs(site), *self._place.values])
+        else:
+            state = scope.unroll(rest, self._step, state)
+        sums = [scope.convert(running, self._reduction.shape.dtype) for running in state.values()]
+        own = scope.join(sums, self._lanes.dimension_in(site, self._total))
+        return {self._reduction: self._shared(own) if self._reduction.opcode == "all-reduce" else own}
+
+    def _step(self, scope: Scope, number: int, before: State) -> State:
+        state: State = {}
+        for lane, direction in enumerate(self._lanes.directions):
+            block = self._place.block(scope, direction, number + 1)
+            values = Piece(scope, self._site, self._lanes, block, lane).compute({})
+            term = values[self._total]
+            if before and self._plan.adds_apart:
+                term = scope.op("opt-barrier", term)
+            state[lane] = scope.convert(term, self._plan.wire_dtype)
+            if before:
+                received = scope.permute(before[lane], self._route.rings[0].pairs((direction,)))
+                state[lane] = scope.op("add", received, state[lane])
+                self.settled += [values[dot] for dot in self._site.dots]
+        return state
+
+    def _shared(self, own: Instruction) -> Instruction:
+        """Every device gets each block from its owner, so that all agree to the last bit."""
+        scope, along = self._scope, self._site.dimension(self._total)
+        assert along is not None
+        channel = scope.new_channel()
+        self.gather = gathered = scope.op(
+            "all-gather",
+            own,
+            shape=own.shape.with_dim(along, own.shape.dims[along] * self._site.blocks),
+            channel_id=channel,
+            replica_groups=device_groups(self._reduction),
+            dimensions=(along,),
+            use_global_device_ids=True if channel else None,
+        )
+        # Where blocks don't divide the dimension, the first to reach its end overlaps the one before.
+        size = own.shape.dims[along] // (self._lanes.count if self._lanes.axis is None else 1)
+        whole, left = divmod(self._total.shape.dims[along], size)
+        parts = [scope.read(gathered, {along: (0, whole * size)})]
+        if left:
+            parts.append(scope.read(gathered, {along: ((whole + 1) * size - left, left)}))
+        return scope.join(parts, along)
