@@ -13,20 +13,38 @@ if TYPE_CHECKING:
     from hlotool.api.estimating import estimate as estimate
     from hlotool.api.loading import load as load
     from hlotool.api.loading import parse as parse
+    from hlotool.api.optimizing import optimize as optimize
+    from hlotool.api.optimizing import run_passes as run_passes
+    from hlotool.hlo import Builder as Builder
+    from hlotool.hlo import Computation as Computation
+    from hlotool.hlo import Instruction as Instruction
+    from hlotool.hlo import Module as Module
+    from hlotool.hlo import Shape as Shape
     from hlotool.hlo.errors import HloError as HloError
+    from hlotool.passes.base import Pass as Pass
+    from hlotool.passes.base import PassContext as PassContext
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that importing hlotool costs pytest and the command line nothing.
 _HOMES = {
+    "Builder": "hlotool.hlo",
+    "Computation": "hlotool.hlo",
     "HloError": "hlotool.hlo.errors",
+    "Instruction": "hlotool.hlo",
+    "Module": "hlotool.hlo",
+    "Pass": "hlotool.passes.base",
+    "PassContext": "hlotool.passes.base",
+    "Shape": "hlotool.hlo",
     "compare": "hlotool.api.comparing",
     "check_equivalence": "hlotool.api.equivalence",
     "dump": "hlotool.api.dumping",
     "dump_script": "hlotool.api.dumping",
     "estimate": "hlotool.api.estimating",
     "load": "hlotool.api.loading",
+    "optimize": "hlotool.api.optimizing",
     "parse": "hlotool.api.loading",
+    "run_passes": "hlotool.api.optimizing",
 }
 
 __all__ = sorted(_HOMES)

@@ -17,6 +17,7 @@ _COMMANDS = [
     "analyze",
     "compare",
     "dump",
+    "opt",
 ]
 
 

@@ -32,6 +32,8 @@ class PassContext:
         self._cost = cost
         self.force = force
         """Whether to rewrite wherever it is legal, even where it doesn't pay."""
+        self.is_heard = True
+        """False on a scratch copy, where a pass needn't work out gains that nobody will read."""
         self.changes: list[Remark] = []
         self.refusals: list[Remark] = []
 
@@ -52,7 +54,9 @@ class PassContext:
 
     def quiet(self, *, force: bool = False) -> PassContext:
         """A context for the same machine whose remarks go nowhere, for trying things on a scratch copy."""
-        return PassContext(lambda: self.cost, force=force)
+        context = PassContext(lambda: self.cost, force=force)
+        context.is_heard = False
+        return context
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from hlotool.passes.cleanup.inlining import inline_calls
 from hlotool.passes.cleanup.reduce_scatters import form_reduce_scatters
 from hlotool.passes.cleanup.simplify import simplify
 from hlotool.passes.cleanup.subexpressions import merge_common_subexpressions
+from hlotool.passes.cleanup.synchronous import make_synchronous
 from hlotool.passes.cleanup.unfuse import unfuse
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "clean_up",
     "form_reduce_scatters",
     "inline_calls",
+    "make_synchronous",
     "merge_common_subexpressions",
     "remove_dead_code",
     "simplify",
@@ -49,6 +51,7 @@ def clean_up(module: Module, context: PassContext | None = None, *, merge_collec
 
 def to_dataflow(module: Module, context: PassContext | None = None) -> None:
     """Leaves any partitioned or compiled module unfused, unscheduled and synchronous, with dots."""
+    make_synchronous(module)
     unfuse(module, context)
     # Two matmuls that each gather for themselves can each be decomposed.
     clean_up(module, context, merge_collectives=False)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from hlotool.hlo import Builder, Instruction, Shape
 from hlotool.hlo.shape import dtype_bits
+from hlotool.passes.cleanup.effects import touches_host
 
 
 class _Digit(NamedTuple):
@@ -21,10 +22,17 @@ class _Digit(NamedTuple):
     """On a dimension's first digit, if padding ends the dimension part way through a tile: its size."""
 
 
+def keeps_bytes(copy: Instruction) -> bool:
+    """Whether this copy only moves an array between the device's own memories."""
+    return _stored_alike(copy.operands[0].shape, copy.shape) and not touches_host(copy)
+
+
 def objection(bitcast: Instruction) -> str | None:
     source, result = bitcast.operands[0].shape, bitcast.shape
     if source.is_tuple or result.is_tuple or source.dynamic or result.dynamic:
         return "it is a bitcast of a tuple or of a dynamic shape"
+    if _is_crop(source, result):
+        return None
     if source.element_count != result.element_count or dtype_bits(source.dtype) != dtype_bits(result.dtype):
         return "the bitcast changes the number or the width of the elements"
     if source.dtype != result.dtype and "pred" in (source.dtype, result.dtype):
@@ -39,6 +47,9 @@ def spelled_out(bitcast: Instruction) -> Instruction:
     builder = Builder(bitcast.computation, like=bitcast)
     value, result = bitcast.operands[0], bitcast.shape
     source = value.shape
+    if _is_crop(source, result):
+        bounds = ", ".join(f"[0:{size}]" for size in result.dims)
+        return builder.op("slice", value, shape=result, slice=f"{{{bounds}}}")
     if source.dtype != result.dtype:
         value = builder.op("bitcast-convert", value, shape=Shape(result.dtype, source.dims))
     value = _transposed(builder, value, source.minor_to_major[::-1])
@@ -50,6 +61,23 @@ def spelled_out(bitcast: Instruction) -> Instruction:
     order = result.minor_to_major[::-1]
     value = builder.reshape(value, [result.dims[d] for d in order])
     return builder.reshape(_transposed(builder, value, _inverse(order)), result.dims)
+
+
+def _stored_alike(a: Shape, b: Shape) -> bool:
+    return (a.dtype, a.minor_to_major, _tiles(a), a.size_bytes) == (
+        b.dtype,
+        b.minor_to_major,
+        _tiles(b),
+        b.size_bytes,
+    )
+
+
+def _is_crop(source: Shape, result: Shape) -> bool:
+    """The compiler slices for nothing by calling the last elements of a tile padding."""
+    is_smaller = source.dims != result.dims and all(
+        a >= b for a, b in zip(source.dims, result.dims, strict=False)
+    )
+    return is_smaller and _stored_alike(source, result)
 
 
 def _transposed(builder: Builder, value: Instruction, order: Sequence[int]) -> Instruction:

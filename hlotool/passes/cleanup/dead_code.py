@@ -44,7 +44,11 @@ def remove_dead_instructions(computation: Computation, effects: Effects | None =
     for instruction in reversed(computation.instructions):
         if instruction.users or instruction.is_root or instruction.opcode == "parameter":
             continue
-        if instruction not in pinned and not effects.of(instruction) and _can_go(instruction, effects, pinned):
+        if (
+            instruction not in pinned
+            and not effects.of(instruction)
+            and _can_go(instruction, effects, pinned)
+        ):
             computation.remove(instruction)
             removed += 1
     return removed

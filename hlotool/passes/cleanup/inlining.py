@@ -55,7 +55,9 @@ def _objection_to_call(call: Instruction) -> str | None:
 class Inliner:
     """Inlines the instructions of one opcode. Give it computations callees first."""
 
-    def __init__(self, module: Module, opcode: str, objection: Objection, context: PassContext | None) -> None:
+    def __init__(
+        self, module: Module, opcode: str, objection: Objection, context: PassContext | None
+    ) -> None:
         self._module, self._opcode, self._objection, self._context = module, opcode, objection, context
         self._callers = Counter(callee for i in module.instructions() for callee in i.callees)
         self._repeated = 0

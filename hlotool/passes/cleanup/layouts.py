@@ -14,7 +14,8 @@ def is_laid_out(module: Module) -> bool:
     return any(
         instruction.shape.layout and instruction.shape.layout.tiles
         for instruction in module.instructions()
-        if instruction.opcode not in ("parameter", "constant", "custom-call") and not needs_its_layout(instruction)
+        if instruction.opcode not in ("parameter", "constant", "custom-call")
+        and not needs_its_layout(instruction)
     )
 
 
@@ -30,7 +31,9 @@ def drop_layouts(module: Module) -> None:
     """
     for instruction in module.instructions():
         if not needs_its_layout(instruction):
-            keeps_order = instruction.opcode == "custom-call" and instruction.attr("operand_layout_constraints")
+            keeps_order = instruction.opcode == "custom-call" and instruction.attr(
+                "operand_layout_constraints"
+            )
             instruction.shape = _plain(instruction.shape, bool(keeps_order))
 
 

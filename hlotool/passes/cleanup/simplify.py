@@ -117,7 +117,10 @@ def _swapped_dot(dot: Instruction, order: tuple[int, ...]) -> Instruction | None
     """`transpose(a @ b)` as `b' @ a'`, where swapping the operands gives just that order."""
     dims = dot_dimensions(dot)
     batch, middle = len(dims.lhs_batch), len(dims.lhs_batch) + len(dims.lhs_free)
-    if order != (*range(batch), *range(middle, len(order)), *range(batch, middle)) or dot.control_predecessors:
+    if (
+        order != (*range(batch), *range(middle, len(order)), *range(batch, middle))
+        or dot.control_predecessors
+    ):
         return None
     if len(dot.operands) > 2 or dot.attr("algorithm") or dot.is_root:
         return None

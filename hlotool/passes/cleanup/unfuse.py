@@ -21,6 +21,7 @@ from hlotool.passes.cleanup.inlining import Inliner
 from hlotool.passes.cleanup.layouts import drop_layouts, is_laid_out
 from hlotool.passes.cleanup.simplify import simplify
 from hlotool.passes.cleanup.sweep import sweep
+from hlotool.passes.cleanup.synchronous import make_synchronous
 
 _HINTS = ("AssumeGatherIndicesInBound",)  # custom calls that return their operand
 _KEEPS_ITS_CONFIG = ("custom-call", "fusion", "while", "send", "recv", "send-done", "recv-done", "call")
@@ -37,6 +38,7 @@ class Unfuse(Pass):
     name: ClassVar[str] = "unfuse"
 
     def run(self, module: Module, context: PassContext) -> None:
+        make_synchronous(module)
         unfuse(module, context)
 
 
@@ -46,17 +48,19 @@ def unfuse(module: Module, context: PassContext | None = None) -> None:
         _drop_schedule(module)
     elif not is_compiled and not module.find("fusion", "bitcast"):
         return
-    # Bitcasts go first, while each still has the operand whose layout it reads.
+    for computation in main_computations(module):
+        sweep(computation, _without_prefetch)
+        sweep(computation, _direct_bitcast)
+    remove_dead_code(module)
+    # Bitcasts go before fusions, while each still has the operand whose layout it reads.
     for computation in _fused_or_main(module):
         sweep(computation, lambda i: _without_bitcast(i, context) if i.opcode == "bitcast" else None)
     inliner = Inliner(module, "fusion", _objection, context)
     for computation in _fused_or_main(module):
         inliner.flatten(computation)
     remove_dead_code(module)
-    for computation in main_computations(module):
-        sweep(computation, _without_prefetch)
-        if is_compiled:
-            sweep(computation, _as_before_compiling)
+    for computation in main_computations(module) if is_compiled else ():
+        sweep(computation, _as_before_compiling)
     drop_layouts(module)
     simplify(module)
     remove_dead_code(module)
@@ -80,9 +84,17 @@ def _fused_or_main(module: Module) -> list[Computation]:
     return [computation for computation in ordered if computation in wanted]
 
 
-def _without_bitcast(
-    bitcast: Instruction, context: PassContext | None
-) -> Instruction | None:
+def _direct_bitcast(bitcast: Instruction) -> None:
+    """A prefetch often moves an array as raw bytes, with a bitcast at either end."""
+    if bitcast.opcode != "bitcast":
+        return
+    source = bitcast.operands[0]
+    while source.opcode == "bitcast" or (source.opcode == "copy" and bitcasts.keeps_bytes(source)):
+        source = source.operands[0]
+    bitcast.set_operands([source])
+
+
+def _without_bitcast(bitcast: Instruction, context: PassContext | None) -> Instruction | None:
     source, builder = bitcast.operands[0], Builder(bitcast.computation)
     if reason := bitcasts.objection(bitcast):
         if context:
@@ -117,7 +129,7 @@ def _without_prefetch(instruction: Instruction) -> Instruction | None:
     if touches_host(start) or len(start.users) > 1 or start.control_predecessors:
         return None
     if start.opcode == "copy-start":
-        return start.operands[0]
+        return builder.op("copy", start.operands[0], shape=instruction.shape)
     work = start.callees[0].root if start.opcode == "async-start" else start
     if work.opcode not in ("slice", "slice-start") or len(start.operands) != 1:
         return None
@@ -125,17 +137,20 @@ def _without_prefetch(instruction: Instruction) -> Instruction | None:
 
 
 def _rejoined(joined: Instruction) -> Instruction | None:
-    """An array that was prefetched in slices."""
-    pieces, shape = joined.operands, joined.shape
-    if not all(piece.opcode == "slice" and piece.operands == pieces[0].operands for piece in pieces):
+    """An array that was prefetched in slices, which lie one after the other in memory."""
+    pieces = joined.operands
+    if not pieces or not all(
+        piece.opcode == "slice" and piece.operands == pieces[0].operands for piece in pieces
+    ):
         return None
     source = pieces[0].operands[0]
-    cut = [d for d in range(shape.rank) if any(piece.shape.dims[d] != shape.dims[d] for piece in pieces)]
-    if source.shape.bare != shape.bare or len(cut) != 1:
+    major = next((d for d in reversed(source.shape.minor_to_major) if source.shape.dims[d] > 1), None)
+    if major is None or sum(piece.shape.element_count for piece in pieces) != source.shape.element_count:
         return None
-    bounds = [slice_bounds(piece)[cut[0]] for piece in pieces]
-    follow_on = [start for start, _, _ in bounds] == [0, *(limit for _, limit, _ in bounds[:-1])]
-    return source if follow_on and bounds[-1][1] == shape.dims[cut[0]] else None
+    bounds = [slice_bounds(piece)[major] for piece in pieces]
+    if [start for start, _, _ in bounds] != [0, *(limit for _, limit, _ in bounds[:-1])]:
+        return None
+    return Builder(joined.computation).op("bitcast", source, shape=joined.shape)
 
 
 def _as_before_compiling(instruction: Instruction) -> Instruction | None:
@@ -153,7 +168,9 @@ def _as_before_compiling(instruction: Instruction) -> Instruction | None:
 def _in_one_precision(instruction: Instruction) -> Instruction | None:
     """Only a compiled module may mix float types in one instruction."""
     result = instruction.shape.dtype
-    types = [value.shape.dtype for value in (instruction, *instruction.operands) if is_float(value.shape.dtype)]
+    types = [
+        value.shape.dtype for value in (instruction, *instruction.operands) if is_float(value.shape.dtype)
+    ]
     if len(set(types)) < 2:
         return None
     widest, builder = max(types, key=dtype_bits), Builder(instruction.computation, like=instruction)

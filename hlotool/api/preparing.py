@@ -1,0 +1,48 @@
+"""Makes of any module what the TPU would run, so that it can be timed."""
+
+from __future__ import annotations
+
+from hlotool.costmodel.model import CostModel
+from hlotool.hlo import Module, parse, stages
+from hlotool.hlo.gc_pause import gc_paused
+from hlotool.passes.base import PassContext
+from hlotool.passes.imitation import imitate_compiler
+from hlotool.passes.schedule import Schedule
+
+
+def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Module, list[str]]:
+    """The module to time, and sentences on what was done to it. The argument is left as it is."""
+    ready, notes = partitioned(module)
+    mode = cost.machine.collectives
+    compiles = not as_is and not ready.is_scheduled
+    if not compiles and mode == "as-compiled":
+        return ready, notes
+    with gc_paused():
+        ready = ready.copy() if ready is module else ready
+        context = PassContext(cost).quiet()
+        if compiles:
+            notes.append(
+                "The module isn't compiled, so hlotool fused and scheduled it as the TPU compiler would. "
+                "--as-is times it as written."
+            )
+            notes += imitate_compiler(ready, context)
+        else:
+            notes.append(f"The module was scheduled again, for {mode} collectives.")
+        Schedule(like_xla=True).run(ready, context)
+    return ready, notes
+
+
+def partitioned(module: Module) -> tuple[Module, list[str]]:
+    """The module itself if it is one device's program already."""
+    if not stages.needs_partitioning(module):
+        return module, []
+    from hlotool.xla.partition import partition
+
+    devices = stages.device_count(module)
+    result = parse(partition(str(module), devices), f"{module.source or module.name} (partitioned)")
+    result.hints = {**module.hints, "partitioner": "cpu"}
+    result.notes = list(module.notes)
+    return result, [
+        f"The module had global shapes, so it was first partitioned for {devices} devices by XLA's CPU "
+        "partitioner, whose choices can differ from the TPU's."
+    ]

@@ -1,0 +1,74 @@
+"""`hlotool opt`: a module after the passes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hlotool.api.loading import load
+from hlotool.cli.options import dump_argument, machine_options, module_option, program_options
+from hlotool.cli.output import output_option, say, write_result
+from hlotool.hlo import Module
+
+
+@click.command("opt")
+@dump_argument
+@click.option(
+    "--passes",
+    multiple=True,
+    metavar="NAME,NAME",
+    help="fusion, decompose-collectives, over-decompose, schedule; a clean-up (cleanup, cse, dce, inline, "
+    "reduce-scatter, simplify, unfuse); your own, as FILE.py:NAME or MODULE:NAME; or none, to only parse and "
+    "print. Options go in parentheses: 'schedule(memory_limit=16GiB)'. Without it, the default pipeline runs.",
+)
+@click.option("--force", is_flag=True, help="Rewrite wherever it is legal, whether or not it pays.")
+@click.option("--verify", is_flag=True, help="Run both modules on CPU devices. Exit 1 unless they agree.")
+@click.option("--explain", is_flag=True, help="List every change, and every candidate that was left alone.")
+@click.option(
+    "--dump-to",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Write the module after each pass into this folder.",
+)
+@module_option
+@machine_options
+@program_options
+@output_option
+def command(
+    dump: str,
+    passes: tuple[str, ...],
+    verify: bool,
+    explain: bool,
+    choice: str | None,
+    output: Path | None,
+    **options: Any,
+) -> None:
+    """Rewrite a module, and report what each pass changed and gained."""
+    module = result = load(dump, module=choice)
+    for note in module.notes:
+        say(f"note: {note}")
+    if passes != ("none",):
+        from hlotool.api.optimizing import run_passes
+        from hlotool.report.optimization import optimization_text
+
+        with contextlib.redirect_stdout(sys.stderr):  # a user's pass may print
+            optimization = run_passes(module, passes or None, **options)
+        say(optimization_text(optimization, full=explain))
+        result = optimization.module
+    if verify:
+        _verify(module, result)
+    write_result(str(result), output)
+
+
+def _verify(before: Module, after: Module) -> None:
+    from hlotool.api.equivalence import check_equivalence
+
+    verdict = check_equivalence(before, after)
+    say(f"verify: {verdict}")
+    if not verdict:
+        say("Nothing was written. Without --verify, the result is written unchecked.")
+        sys.exit(1)

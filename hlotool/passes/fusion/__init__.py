@@ -1,0 +1,94 @@
+"""The `fusion` pass: instructions that can share a loop keep their intermediate values out of HBM.
+
+    h = dot(x, w)                       y, s = fusion(x, w, b), kind=kOutput
+    y = tanh(add(h, broadcast(b)))
+    s = reduce(y)
+
+Never fused: parameters, collectives, control flow, custom calls, gathers, scatters, sorts, random numbers,
+barriers, scalar arithmetic, fusions that are already there, and either end of a control edge.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from hlotool.hlo import Computation, HloError, Instruction, Module
+from hlotool.hlo.gc_pause import gc_paused
+from hlotool.passes.base import Pass, PassContext
+from hlotool.passes.cleanup import clean_up
+from hlotool.passes.cleanup.effects import main_computations
+from hlotool.passes.fusion.emit import emit
+from hlotool.passes.fusion.groups import Group, Plan
+from hlotool.passes.fusion.loops import plan_loops
+from hlotool.passes.fusion.merging import Limits, Merger
+from hlotool.passes.fusion.rules import Weight
+
+if TYPE_CHECKING:
+    from hlotool.costmodel.model import CostModel
+
+__all__ = ["Fusion"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fusion(Pass):
+    """Fuse loops, reductions and the work around matmuls, in order of time saved."""
+
+    name: ClassVar[str] = "fusion"
+
+    multi_output: bool = True
+    """Whether a fusion may have several results."""
+
+    recompute: bool = True
+    """Whether `exp`, `divide` and the like may be computed once for each user, where that is faster."""
+
+    cleanup: bool = True
+    """Whether to run the clean-ups first, as XLA does: calls and repeats get in the way of fusion."""
+
+    max_instructions: int = 256
+    """The most instructions in one fusion."""
+
+    def __post_init__(self) -> None:
+        if self.max_instructions < 2:
+            raise HloError(f"fusion's max_instructions is {self.max_instructions}", hint="Give at least 2.")
+
+    def run(self, module: Module, context: PassContext) -> None:
+        heaviest_copy = Weight.COSTLY if self.recompute else Weight.CHEAP
+        limits = Limits(self.max_instructions, self.multi_output, heaviest_copy, context.force)
+        with gc_paused():
+            if self.cleanup and not module.is_scheduled:
+                clean_up(module, context)
+            for computation in main_computations(module):
+                plan, merger = _loops_that_fit(computation, context.cost, limits)
+                merger.run()
+                gains = _gains(plan, merger, context.cost) if context.is_heard else {}
+                for group, reason in merger.refusals.items():
+                    if group in plan.groups and context.is_heard:
+                        context.declined(group.owned[-1], reason)
+                for group, fusion in emit(plan).items():
+                    what = f"fused {len(group.members)} instructions as {fusion.attr('kind')}"
+                    context.changed(fusion, what, gains.get(group))
+
+
+def _loops_that_fit(computation: Computation, cost: CostModel, limits: Limits) -> tuple[Plan, Merger]:
+    def fits(members: list[Instruction]) -> bool:
+        return cost.fused(members, outputs=members[-1:]).vmem_bytes <= cost.machine.vmem_limit
+
+    plan = plan_loops(computation, limits.most_members)
+    merger = Merger(plan, cost, limits)
+    if any(g.is_fusion and merger.cost_of(g).vmem_bytes > cost.machine.vmem_limit for g in plan.groups):
+        plan = plan_loops(computation, limits.most_members, fits)
+        merger = Merger(plan, cost, limits)
+    return plan, merger
+
+
+def _gains(plan: Plan, merger: Merger, cost: CostModel) -> dict[Group, float]:
+    """An instruction that several fusions compute counts as saved once."""
+    counted = {member for group in plan.groups if not group.is_fusion for member in group.members}
+    gains = {}
+    for group in plan.groups:
+        if group.is_fusion:
+            alone = sum(cost.op(member).seconds for member in group.members if member not in counted)
+            counted.update(group.members)
+            gains[group] = alone - merger.cost_of(group).seconds
+    return gains

@@ -1,0 +1,24 @@
+"""What the TPU compiler does to a partitioned module, as far as that can be predicted cheaply.
+
+For estimates only: some steps assume what a dump leaves out, so the result may not be the same program.
+"""
+
+from __future__ import annotations
+
+from hlotool.hlo import Module
+from hlotool.passes.base import PassContext
+from hlotool.passes.cleanup import clean_up, form_reduce_scatters
+from hlotool.passes.fusion import Fusion
+
+
+def imitate_compiler(module: Module, context: PassContext) -> list[str]:
+    """Everything before scheduling. Returns a sentence for each thing that it assumed."""
+    notes = []
+    clean_up(module)
+    if assumed := form_reduce_scatters(module, assume_tables=True):
+        notes.append(
+            f"The dump leaves out the offsets of the slices after {len(assumed)} all-reduces, such as "
+            f"{assumed[0]}. They are assumed to be in device order, which makes each a reduce-scatter."
+        )
+    Fusion(cleanup=False).run(module, context)
+    return notes
