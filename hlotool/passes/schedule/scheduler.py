@@ -9,11 +9,12 @@ from hlotool.passes.cleanup.effects import main_computations
 from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph, Order
 from hlotool.passes.schedule.lean import lean_orders
+from hlotool.passes.schedule.pipelining import Pipeliner
 from hlotool.passes.schedule.search import Allowance, Candidate, best_order
 
 # Where the device's memory is too small for any order, a little more than the least still buys overlap.
 _LEEWAY = 1.03
-_ATTEMPTS = 3
+_SHARES_OF_SPARE_MEMORY = (1.0, 0.5, 0.1, 0.0)
 _WORTH_REORDERING = 0.998  # of a scheduled computation's time
 
 
@@ -28,42 +29,55 @@ class Scheduler:
         self._graphs: dict[Computation, Graph] = {}
         self._bases: dict[Computation, list[Order]] = {}
         self._lean_peaks: dict[Computation, int] = {}
+        self._in_use: dict[Computation, int] = {}  # the whole program's bytes at each one's lean peak
 
     def run(self, memory_limit: int | None, *, pipeline: bool) -> None:
         limit = memory_limit or self._context.machine.hbm_bytes
-        self._make_lean()
-        lean = peak_memory(self._module)
-        cap = limit if lean.peak_bytes <= limit else lean.peak_bytes * (1 if memory_limit else _LEEWAY)
-        in_use = {computation: max(profile) for computation, profile in lean.profile.items()}
-        peak = self._hide_within(cap, in_use) if self._facts.timed else lean.peak_bytes
+        least = self._make_lean()
+        cap = limit if least <= limit else least * (1 if memory_limit else _LEEWAY)
+        if pipeline and self._facts.timed and self._facts.loop_bodies:
+            allowances = {computation: self._allowance(computation, cap) for computation in self._graphs}
+            if Pipeliner(self._facts, self._context, allowances).run():
+                self._make_lean()
+        peak = self._hide_within(cap) if self._facts.timed else least
         if peak > limit:
             self._context.declined(
                 self._module.entry.name,
                 f"no order found fits in {limit:,} bytes; the one chosen needs {peak:,}",
             )
 
-    def _make_lean(self) -> None:
-        """Gives each computation the order that needs least memory. A compiler's own order is left as it is."""
+    def _make_lean(self) -> int:
+        """Gives each computation the order that needs least memory, and returns the module's peak."""
+        self._graphs.clear()
         for computation in main_computations(self._module):
             graph = self._graphs[computation] = Graph(computation, self._facts)
             bases = [list(range(graph.size))]
-            if not self._was_scheduled or not any(not t.links for t in graph.starts.values()):
+            # A compiler that placed prefetches did so for its own order of the work.
+            if not self._was_scheduled or len(graph.starts) == len(graph.collectives):
                 bases += [order for order in lean_orders(graph) if order != bases[0]]
             self._bases[computation] = bases
             leanest = min(bases, key=graph.buffers.peak)
             self._lean_peaks[computation] = self._facts.peak_bytes[computation] = graph.buffers.peak(leanest)
             self._facts.run_seconds[computation] = graph.replay(leanest)[0]
             graph.apply(leanest)
+        memory = peak_memory(self._module)
+        self._in_use = {computation: max(profile) for computation, profile in memory.profile.items()}
+        return memory.peak_bytes
 
-    def _hide_within(self, cap: float, in_use: dict[Computation, int]) -> int:
-        """Our count of memory is coarser than the model's, so the result is checked, and tried again if over."""
-        for attempt in range(_ATTEMPTS + 1):
-            chosen = {}
-            for computation in self._graphs:
-                least = self._lean_peaks[computation]
-                spare = max(cap - in_use[computation], 0) * (1 - attempt / _ATTEMPTS) ** 2
-                allowance = Allowance(least + spare, max(in_use[computation] - least, 0))
-                chosen[computation] = self._order(computation, allowance, hide=attempt < _ATTEMPTS)
+    def _allowance(self, computation: Computation, cap: float, share: float = 1.0) -> Allowance:
+        least = self._lean_peaks[computation]
+        in_use = self._in_use.get(computation, least)
+        return Allowance(least + max(cap - in_use, 0) * share, max(in_use - least, 0))
+
+    def _hide_within(self, cap: float) -> int:
+        """Our count of memory is coarser than the model's, so the result is checked, and redone if over."""
+        for share in _SHARES_OF_SPARE_MEMORY:
+            chosen = {
+                computation: self._order(
+                    computation, self._allowance(computation, cap, share), hide=share > 0
+                )
+                for computation in self._graphs
+            }
             peak = peak_memory(self._module).peak_bytes
             if peak <= cap:
                 break

@@ -1,0 +1,135 @@
+"""Decides which of a loop's collectives to move into a neighbouring iteration."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from hlotool.hlo import Computation, Instruction
+from hlotool.passes.base import PassContext
+from hlotool.passes.cleanup.effects import main_computations
+from hlotool.passes.schedule.early_gathers import EarlyGathers
+from hlotool.passes.schedule.facts import Facts
+from hlotool.passes.schedule.graph import Graph
+from hlotool.passes.schedule.late_reductions import LateReductions
+from hlotool.passes.schedule.lean import lean_orders
+from hlotool.passes.schedule.loop import Loop, keep_names
+from hlotool.passes.schedule.search import Allowance, Candidate, best_order
+
+_Rewrite = EarlyGathers | LateReductions
+_LEAST_GAIN = 1e-3  # of the loop's time
+
+
+@dataclass(frozen=True)
+class _Trial:
+    rewrite: _Rewrite
+    count: int
+    seconds: float
+    peak: int
+    allowance: Allowance
+    """What is left for the new body, now that the state is larger."""
+
+
+class Pipeliner:
+    def __init__(self, facts: Facts, context: PassContext, allowances: dict[Computation, Allowance]) -> None:
+        self._facts = facts
+        self._context = context
+        self._allowances = dict(allowances)
+        self._computations = main_computations(facts.module)
+        self._uses = Counter(callee for i in facts.module.instructions() for callee in i.callees)
+
+    def run(self) -> bool:
+        """Whether it changed any loop. Inner loops come first."""
+        changed = False
+        for computation in self._computations:
+            for original in computation.find("while"):
+                loop = self._improved(self._improved(original, LateReductions), EarlyGathers)
+                changed |= loop is not original
+        self._facts.module.remove_unused_computations()
+        return changed
+
+    def _improved(self, instruction: Instruction, kind: type[_Rewrite]) -> Instruction:
+        loop = Loop(instruction)
+        if loop.body not in self._allowances:
+            return instruction
+        graph = Graph(loop.body, self._facts)
+        movable = self._movable(loop, graph, kind)
+        if not movable:
+            return instruction
+        allowance = self._allowances[loop.body]
+        present = best_order(graph, lean_orders(graph), allowance)
+        exposed = [done for node, done in movable.items() if present.waits.get(node, 0.0) > 0]
+        if self._context.force:
+            choices = [list(movable.values())]
+        elif exposed and not present.hides_all:
+            choices = [exposed, list(movable.values())][: 1 + (len(exposed) < len(movable))]
+        else:
+            return instruction
+        trips = self._facts.trips(instruction)
+        trips = 1 if trips is None else trips
+        trials = [
+            self._try(kind(loop, dones, self._facts), len(dones), present, allowance, trips)
+            for dones in choices
+        ]
+        best = min(trials, key=lambda trial: allowance.score(trial.seconds, trial.peak))
+        gain = present.seconds * trips - best.seconds
+        is_better = allowance.score(best.seconds, best.peak) < allowance.score(
+            present.seconds * trips, present.peak
+        )
+        if best.peak > allowance.budget:
+            self._context.declined(instruction, f"moving its {kind.moves} would pass the memory cap")
+        elif not self._context.force and not (is_better and gain > best.seconds * _LEAST_GAIN):
+            self._context.declined(instruction, f"moving its {kind.moves} doesn't pay in {trips} iterations")
+        else:
+            self._context.changed(instruction, f"moved {best.count} of its {kind.moves}", gain)
+            return self._commit(loop, best)
+        return instruction
+
+    def _movable(self, loop: Loop, graph: Graph, kind: type[_Rewrite]) -> dict[int, Instruction]:
+        """The dones of the collectives that may be moved, by node. Says why not of the others."""
+        dones = {
+            graph.instructions[transfer.done]: transfer.done
+            for transfer in graph.collectives
+            if graph.instructions[transfer.done].operands[0] is graph.instructions[transfer.start]
+        }
+        if not dones:
+            return {}
+        obstacle = loop.obstacle()
+        if any(
+            not transfer.links and transfer.seconds for transfer in graph.starts.values()
+        ) or loop.body.find("send", "recv", "send-done", "recv-done", "copy-start"):
+            obstacle = "it holds prefetches or other transfers that are tied to their iteration"
+        if obstacle:
+            if kind is LateReductions:
+                self._context.declined(loop.instruction, f"not pipelined: {obstacle}")
+            return {}
+        refusals = kind.refusals(loop, list(dones), self._facts)
+        for done, reason in refusals.items():
+            if reason:
+                self._context.declined(done.operands[0], f"not pipelined: {reason}")
+        return {dones[done]: done for done, reason in refusals.items() if not reason}
+
+    def _try(
+        self, rewrite: _Rewrite, count: int, present: Candidate, allowance: Allowance, trips: int
+    ) -> _Trial:
+        # The next iteration's values may be made while this one's are still read.
+        carried = 2 * sum(value.shape.size_bytes for value in rewrite.carried)
+        left = replace(allowance, budget=allowance.budget - carried, around=allowance.around + carried)
+        self._facts.loop_bodies.add(rewrite.body)
+        graph = Graph(rewrite.body, self._facts)
+        best = best_order(graph, lean_orders(graph), left)
+        self._facts.run_seconds[rewrite.body], self._facts.peak_bytes[rewrite.body] = best.seconds, best.peak
+        return _Trial(
+            rewrite, count, rewrite.seconds(best.seconds, present.seconds, trips), best.peak + carried, left
+        )
+
+    def _commit(self, loop: Loop, trial: _Trial) -> Instruction:
+        rewrite = trial.rewrite
+        new = rewrite.commit()
+        self._uses[loop.body] -= 1
+        self._uses[rewrite.body] += 1
+        if not self._uses[loop.body]:
+            keep_names(rewrite.copies, rewrite.body)
+        self._allowances[rewrite.body] = trial.allowance
+        self._facts.loops_changed()
+        return new
