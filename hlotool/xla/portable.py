@@ -1,7 +1,8 @@
 """Restates a per-device module in the terms that survive the trip back through StableHLO. Imports no JAX.
 
-XLA's clients compile only StableHLO, which has no layouts and no order, and the TPU compiler refuses
-fusions and asynchronous operations there. What each device computes doesn't change.
+XLA's clients compile only StableHLO, which has no layouts and no order. The TPU compiler refuses
+fusions and asynchronous operations there, and the CPU's aborts on fusions unlike its own.
+What each device computes doesn't change.
 """
 
 from __future__ import annotations
@@ -20,15 +21,16 @@ _KEEP_THEIR_CONFIG = ("custom-call",)
 def portable(module: Module, *, keep_structure: bool = False) -> Module:
     """A copy in which every device is a partition, and whose entry takes and returns flat arrays.
 
-    With `keep_structure`, fusions and asynchronous collectives stay. Only the CPU compiler takes those.
+    With `keep_structure`, asynchronous collectives stay. Only the CPU compiler takes those.
     """
     module = module.copy()
     devices = _declare_devices(module)
     for instruction in list(module.instructions()):
         _name_devices(instruction)
     _replicas_to_partitions(module)
+    _rewrite(module, lambda i: _call(Builder(i.computation), i, i.shape) if i.opcode == "fusion" else None)
     if not keep_structure:
-        _rewrite(module, _without_structure)
+        _rewrite(module, _without_async)
     _rewrite(module, lambda i: spell_out_bitcast(i) if i.opcode == "bitcast" else None)
     for instruction in module.instructions():
         _drop_compiler_notes(instruction)
@@ -93,12 +95,10 @@ def _replicas_to_partitions(module: Module) -> None:
         number.computation.replace(number, b.op(opcode, device, b.constant(module.num_partitions, "u32")))
 
 
-def _without_structure(instruction: Instruction) -> Instruction | None:
+def _without_async(instruction: Instruction) -> Instruction | None:
     """A start does all the work and keeps its shape, so its done may be in another turn of a loop."""
     b = Builder(instruction.computation, like=instruction)
     opcode, kind = instruction.opcode, opcodes.synchronous(instruction.opcode)
-    if opcode == "fusion":
-        return _call(b, instruction, instruction.shape)
     if kind == opcode or kind in ("send", "recv", "dynamic"):
         return None
     state = instruction.operands[0] if instruction.operands else instruction

@@ -68,7 +68,7 @@ class _Side:
 def compare(
     before: Module, after: Module, seed: int = 0, tolerance: float | None = None, keep_structure: bool = False
 ) -> Equivalence:
-    """With `keep_structure`, XLA gets the fusions and asynchronous collectives of `after` as they are."""
+    """With `keep_structure`, XLA gets the asynchronous collectives of `after` as they are."""
     if reason := obstacle(before) or obstacle(after):
         return Equivalence("not verified", reason)
     first, second = _Side(before), _Side(after, keep_structure)
