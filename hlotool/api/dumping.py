@@ -113,7 +113,8 @@ class _Job:
 
     def any_machine(self) -> Machine:
         """A machine with the right chip, for before the number of devices is known."""
-        return resolve_machine(None, **self.machine_options | {"mesh": None})
+        options: dict[str, Any] = self.machine_options | {"mesh": None}
+        return resolve_machine(None, **options)
 
     def machine(self, devices: int) -> Machine:
         """The topology that was asked for, or else one that has `devices` over all slices."""
