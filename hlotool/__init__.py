@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from hlotool.api.dumping import dump_script as dump_script
     from hlotool.api.equivalence import check_equivalence as check_equivalence
     from hlotool.api.estimating import estimate as estimate
+    from hlotool.api.hook import inside_xla as inside_xla
+    from hlotool.api.jit import jit as jit
     from hlotool.api.loading import load as load
     from hlotool.api.loading import parse as parse
     from hlotool.api.optimizing import optimize as optimize
@@ -41,6 +43,8 @@ _HOMES = {
     "dump": "hlotool.api.dumping",
     "dump_script": "hlotool.api.dumping",
     "estimate": "hlotool.api.estimating",
+    "inside_xla": "hlotool.api.hook",
+    "jit": "hlotool.api.jit",
     "load": "hlotool.api.loading",
     "optimize": "hlotool.api.optimizing",
     "parse": "hlotool.api.loading",
