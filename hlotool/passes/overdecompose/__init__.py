@@ -1,0 +1,62 @@
+"""Splits the work around collectives along the batch, so that one chunk computes while another waits.
+
+    compute   [ layer 1 ]          [ layer 2 ]              [1a][1b][2a][2b]
+    network              [ sum 1  ]           [ sum 2  ]        [1a][1b][2a][2b]
+
+`rules` says what is legal, `regions` finds the batch, `profit` picks the number of chunks,
+and `rewrite` and `stagger` edit the module.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlotool.hlo import HloError, Module, opcodes
+from hlotool.passes.base import Pass, PassContext
+from hlotool.passes.overdecompose.flow import Flow
+from hlotool.passes.overdecompose.profit import Choice, Chooser
+from hlotool.passes.overdecompose.regions import find_regions
+from hlotool.passes.overdecompose.remarks import report
+from hlotool.passes.overdecompose.rewrite import rewrite
+
+__all__ = ["OverDecompose"]
+
+
+@dataclass(frozen=True)
+class OverDecompose(Pass):
+    """Splits the batch into staggered chunks, so that one computes while another communicates."""
+
+    name: ClassVar[str] = "over-decompose"
+    needs_dataflow: ClassVar[bool] = True
+
+    chunks: int | None = None
+    """Into how many chunks to split. By default the cost model picks, for each computation."""
+
+    def __post_init__(self) -> None:
+        if self.chunks is not None and (not isinstance(self.chunks, int) or self.chunks < 2):
+            raise HloError(
+                f"over-decompose can't split work into {self.chunks!r} chunks",
+                hint="Give a whole number of 2 or more, or leave it out for the cost model to pick.",
+            )
+
+    def run(self, module: Module, context: PassContext) -> None:
+        # Loop bodies come first, so that the code around a loop is judged with the loop as it will be.
+        for computation in reversed(module.control_computations()):
+            if not computation.find(*opcodes.COLLECTIVE):
+                continue
+            flow = Flow(computation)
+            choice = self._choose(flow, context)
+            is_taken = bool(choice.regions) and (choice.pays or context.force)
+            report(flow, choice, context, is_taken=is_taken)
+            if is_taken:
+                plans = {op: plan for region in choice.regions for op, plan in region.plans.items()}
+                rewrite(flow, plans, choice.chunks)
+
+    def _choose(self, flow: Flow, context: PassContext) -> Choice:
+        if self.chunks is None:
+            return Chooser(flow, context).best()
+        if context.force:
+            regions = find_regions(flow, self.chunks)
+            return Choice(self.chunks, found=regions, regions=regions)
+        return Chooser(flow, context).attempt(self.chunks)

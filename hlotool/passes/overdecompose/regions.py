@@ -1,0 +1,152 @@
+"""Finds the batch: the dimension along which the most work can run as independent chunks.
+
+HLO doesn't name its dimensions. Each dimension of each matmul and collective is followed through
+the rules, forwards and backwards, as far as it goes, and the regions that result are ranked.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo.groups import device_groups
+from hlotool.passes.overdecompose.flow import Flow, is_remade
+from hlotool.passes.overdecompose.split import RESULT, Plan, Split, dims_of
+
+Seed = tuple[Instruction, int, Split]
+
+# Splitting these pays only if their first operand is in chunks already. Otherwise it would cut up,
+# for instance, the whole stack of activations of which a scanned layer reads or writes one slot.
+_MOVES = frozenset(
+    {"copy", "dynamic-slice", "dynamic-update-slice", "get-tuple-element", "opt-barrier", "reshape", "slice"}
+)
+
+
+@dataclass
+class Region:
+    """Instructions that run chunk by chunk along one dimension."""
+
+    seed: Seed
+    plans: dict[Instruction, Plan] = field(default_factory=dict)
+    refusals: dict[Instruction, str] = field(default_factory=dict)
+    """The instructions at its edge that need a whole value or give one, and why."""
+
+    @property
+    def collectives(self) -> list[Instruction]:
+        return [op for op in self.plans if op.opcode in opcodes.COLLECTIVE]
+
+
+def find_regions(flow: Flow, chunks: int) -> list[Region]:
+    """Regions that share no instruction, the best first."""
+    candidates = [(_rank(flow, region), region) for region in _candidates(flow, chunks)]
+    chosen: list[Region] = []
+    taken: set[Instruction] = set()
+    while candidates:
+        best = max(candidates, key=lambda candidate: candidate[0])[1]
+        candidates = [candidate for candidate in candidates if candidate[1] is not best]
+        if not taken.isdisjoint(best.plans):
+            if best.seed[0] not in taken:
+                remainder = _grow(flow, best.seed, taken)
+                candidates.append((_rank(flow, remainder), remainder))
+        elif _is_batch_work(flow, best, taken):
+            chosen.append(best)
+            taken.update(best.plans)
+    return chosen
+
+
+def _candidates(flow: Flow, chunks: int) -> Iterator[Region]:
+    seen: set[tuple[Instruction, Plan]] = set()
+    for op, position, split in _seeds(flow, chunks):
+        plan = flow.plan(op, position, split)
+        if isinstance(plan, Plan) and (op, plan) not in seen:
+            region = _grow(flow, (op, position, split), set())
+            seen.update(region.plans.items())
+            yield region
+
+
+def _seeds(flow: Flow, chunks: int) -> Iterator[Seed]:
+    for op in (*flow.collectives, *flow.flops):
+        for position in (0, RESULT) if op.opcode in ("reduce-scatter", "dot", "convolution") else (0,):
+            dims = dims_of(op.shape if position == RESULT else op.operands[0].shape)
+            for d, size in enumerate(dims if all(dims) else ()):
+                is_exchanged = op.opcode == "all-to-all" and op.ints("dimensions") == (d,)
+                blocks = len(device_groups(op)[0]) if is_exchanged else 1
+                rows = size // blocks
+                if rows >= chunks:  # the fewer the units, the more reshapes they pass through
+                    yield op, position, Split(d, blocks, rows if rows % chunks else chunks)
+
+
+def _grow(flow: Flow, seed: Seed, taken: set[Instruction]) -> Region:
+    region = Region(seed)
+    pending = deque([seed])
+    offered: set[tuple[Instruction, Split]] = set()
+    while pending:
+        op, position, split = pending.popleft()
+        if op in region.plans or op in taken:
+            continue
+        plan = flow.plan(op, position, split)
+        if isinstance(plan, str):
+            if position != RESULT or op.opcode in opcodes.COLLECTIVE:
+                region.refusals.setdefault(op, plan)
+            continue
+        region.plans[op] = plan
+        for value, part in ((op, plan.result), *zip(flow.sources(op), plan.operands, strict=True)):
+            # One broadcast constant may serve unrelated work, so it says nothing about its other users.
+            if part is not None and (value, part) not in offered and not is_remade(value, part):
+                offered.add((value, part))
+                pending.append((value, RESULT, part))
+                pending.extend((reader, index, part) for reader, index in flow.readers[value])
+    region.refusals = {op: why for op, why in region.refusals.items() if op not in region.plans}
+    _drop_needless_moves(flow, region)
+    return region
+
+
+def _drop_needless_moves(flow: Flow, region: Region) -> None:
+    plans = region.plans
+    pending = [op for op in plans if op.opcode in _MOVES]
+    while pending:
+        op = pending.pop()
+        if op in plans and op.opcode in _MOVES:
+            source, wanted = flow.sources(op)[0], plans[op].operands[0]
+            if wanted and not _arrives_split(region, source, wanted):
+                del plans[op]
+                pending.extend(reader for reader, _ in flow.readers[op])
+
+
+def _arrives_split(region: Region, value: Instruction, wanted: Split) -> bool:
+    return region.plans[value].result == wanted if value in region.plans else is_remade(value, wanted)
+
+
+def _rank(flow: Flow, region: Region) -> tuple[int, ...]:
+    """The batch carries the most matmul work without the chunks having to wait for one another.
+
+    A model's width reaches as many matmuls as its batch, but half of them sum over it, and all
+    that follows waits for the sum. A weight gradient sums over the batch, and nothing waits.
+    """
+    plans, members = region.plans, flow.mask(region.plans)
+    flops = on_rows = stalled = elements = 0
+    for op, plan in plans.items():
+        elements += op.shape.element_count
+        stalls = plan.result is None and flow.reaches(op, members)
+        stalled += op.shape.element_count * stalls
+        if op in flow.flops and not stalls:
+            flops += flow.flops[op]
+            on_rows += flow.flops[op] * bool(plan.operands[0] and plan.result)
+    collectives = sum(op.shape.element_count for op in region.collectives)
+    # Without a matmul to go by, the batch is taken to come first, as it does by convention.
+    position = 0 if flops else region.seed[2].dimension
+    return flops, on_rows, collectives, -stalled, -position, elements
+
+
+def _is_batch_work(flow: Flow, region: Region, taken: set[Instruction]) -> bool:
+    """Whether it computes something, and does so before or after a collective."""
+    if any(op in flow.flops for op in region.plans):
+        members, collectives = flow.mask(region.plans), flow.mask(flow.collectives)
+        follows = any(flow.reaches(collective, members) for collective in flow.collectives)
+        return follows or any(flow.reaches(op, collectives) for op in region.plans)
+    # A weight's gather or a gradient's reduction borders on the batch's region, and stays whole.
+    neighbours = (other for op in region.plans for other in (*op.operands, *op.users))
+    computes = any(op.opcode not in _MOVES | opcodes.COLLECTIVE for op in region.plans)
+    return computes and taken.isdisjoint(neighbours)

@@ -1,0 +1,58 @@
+"""Says what was split, where the chunks rejoin, and why each other collective was left whole."""
+
+from __future__ import annotations
+
+from hlotool.hlo import Instruction, opcodes
+from hlotool.passes.base import PassContext
+from hlotool.passes.overdecompose.flow import Flow
+from hlotool.passes.overdecompose.profit import LEAST_GAIN, Choice
+from hlotool.passes.overdecompose.regions import Region
+from hlotool.passes.overdecompose.split import RESULT, dims_of
+
+
+def report(flow: Flow, choice: Choice, context: PassContext, *, is_taken: bool) -> None:
+    """Call it before the rewrite, while the instructions that it names are still there."""
+    split = {op for region in choice.regions for op in region.collectives}
+    for op in flow.collectives:
+        if op not in split:
+            context.declined(op, _why_whole(flow, op, choice))
+        elif not is_taken:
+            context.declined(op, _why_unprofitable(choice))
+    gain = choice.gain_seconds
+    for region in choice.regions if is_taken else ():
+        context.changed(region.seed[0], _describe(region, choice.chunks), gain)
+        gain = None  # the regions of a computation are timed together
+        for op, reason in region.refusals.items():
+            if op.opcode != "tuple" and op.opcode not in opcodes.COLLECTIVE:
+                context.declined(op, f"it runs on the whole batch: {reason}")
+
+
+def _describe(region: Region, chunks: int) -> str:
+    op, position, split = region.seed
+    value = op if position == RESULT else op.operands[position]
+    return (
+        f"split {len(region.plans)} instructions, {len(region.collectives)} of them collectives, "
+        f"into {chunks} chunks along dimension {split.dimension} of %{value.name}"
+    )
+
+
+def _why_unprofitable(choice: Choice) -> str:
+    if choice.gain_seconds is None:
+        return f"the collectives that carry the batch take under {LEAST_GAIN:.0%} of the matmuls' time"
+    if choice.gain_seconds < 0:
+        return f"{choice.chunks} chunks would take {-choice.gain_seconds * 1e6:,.1f} us longer"
+    return f"{choice.chunks} chunks would gain {choice.gain_seconds * 1e6:,.1f} us, under {LEAST_GAIN:.0%}"
+
+
+def _why_whole(flow: Flow, collective: Instruction, choice: Choice) -> str:
+    for region in choice.found:
+        if collective in region.refusals:
+            return region.refusals[collective]
+    if max(dims_of(collective.shape), default=1) < choice.chunks:
+        return f"it has no dimension long enough for {choice.chunks} chunks"
+    if not choice.found:
+        return "no work around it can be split"
+    partials = (op for region in choice.found for op, plan in region.plans.items() if plan.result is None)
+    if any(flow.reaches(op, flow.mask([collective])) for op in partials):
+        return "it comes after a sum over the batch, and one for each chunk would multiply its traffic"
+    return "it doesn't carry the batch, so one serves every chunk"
