@@ -34,6 +34,7 @@ class Chip:
     int4_speedup: float
     fp8_speedup: float
     vpu_alus: int
+    vpu_bf16_speedup: float
 
     core_vmem_bytes: int
     default_vmem_limit_bytes: int
@@ -58,17 +59,19 @@ class Chip:
     dollars_per_hour: float
 
     mxu_efficiency: float
-    sustained_rate: float
     hbm_efficiency: float
+    hbm_write_efficiency: float
     pcie_efficiency: float
     vector_efficiency: float
     kernel_vector_efficiency: float
     overlap_loss: float
+    vector_overlap_loss: float
+    kernel_overlap_loss: float
     op_seconds: float
     tile_seconds: float
     strided_piece_seconds: float
     gather_row_seconds: float
-    scatter_row_seconds: float
+    scatter_piece_seconds: float
     sparsecore_row_seconds: float
     sparsecore_hbm_share: float
     sparsecore_launch_seconds: float
@@ -92,7 +95,7 @@ _MAY_BE_ZERO = (
     "step_error",
     "wraparound_length",
 )
-_FRACTIONS = ("_efficiency", "_share", "overlap_loss", "sustained_rate")
+_FRACTIONS = ("_efficiency", "_share", "overlap_loss")
 
 
 def load_chip(chip: str | os.PathLike[str] | Chip) -> Chip:

@@ -49,6 +49,7 @@ class Problem:
     cores: int
     tile_seconds: float
     overlap_loss: float
+    vector_overlap_loss: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,9 +109,11 @@ def _batch_sizes(batch: int, matrix_elements: int) -> Any:
 
 
 def _vmem_bytes(p: Problem, b: Any, m: Any, n: Any, k: Any) -> Any:
-    operands = p.lhs.staged_bytes * (m / p.m) * (k / p.k) + p.rhs.staged_bytes * (n / p.n) * (k / p.k)
-    result = p.out.staged_bytes * (m / p.m) * (n / p.n)
-    return 2 * (operands + result) * b / p.batch + _ACCUMULATOR_BYTES * m * n
+    b, m_part, n_part, k_part = b / p.batch, m / p.m, n / p.n, k / p.k
+    parts = (p.lhs, b * m_part * k_part), (p.rhs, b * n_part * k_part), (p.out, b * m_part * n_part)
+    # Two buffers each, but one is enough for what comes in a single tile.
+    staged = sum(stream.staged_bytes * part * (1 + (part < 1)) for stream, part in parts)
+    return staged + _ACCUMULATOR_BYTES * m * n
 
 
 def _run(p: Problem, b: Any, m: Any, n: Any, k: Any) -> tuple[Any, ...]:
@@ -124,8 +127,9 @@ def _run(p: Problem, b: Any, m: Any, n: Any, k: Any) -> tuple[Any, ...]:
     lhs_reads, rhs_reads = np.where(keeps_lhs, 1, along_n), np.where(keeps_rhs, 1, along_m)
     memory = lhs_reads * p.lhs.memory_seconds + rhs_reads * p.rhs.memory_seconds + p.out.memory_seconds
     vector = along_n * p.lhs.vector_seconds + along_m * p.rhs.vector_seconds + p.out.vector_seconds
+    vector = vector + (along_k - 1) * p.accumulate_seconds
     steps = along_b * along_m * along_n * along_k
-    compute = overlapped(p.mxu_seconds, vector, p.overlap_loss) + (along_k - 1) * p.accumulate_seconds
+    compute = overlapped(p.mxu_seconds, vector, p.vector_overlap_loss)
     fill = (p.lhs.memory_seconds / along_m + p.rhs.memory_seconds / along_n) / along_k
     drain = p.out.memory_seconds / (along_m * along_n)
     ends = np.minimum((fill + drain) * p.cores / along_b, memory)

@@ -109,7 +109,7 @@ def infer_mesh(module: Module, devices: int) -> tuple[int, ...] | None:
     for (stride, size), amount in carried.most_common():
         wanted = sorted(cuts | {min(stride, devices), min(stride * size, devices)})
         nests = stride > 0 and all(outer % inner == 0 for inner, outer in pairwise(wanted))
-        if nests and (amount >= _TELLING_SHARE * carried.total() or len(carried) <= 3):
+        if nests and amount >= _TELLING_SHARE * carried.total():
             cuts = set(wanted)
     mesh = tuple(outer // inner for inner, outer in pairwise(sorted(cuts)))[::-1]
     return mesh if len(mesh) > 1 else None

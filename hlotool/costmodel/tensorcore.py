@@ -29,6 +29,7 @@ class TensorCore:
         self._keeps_placement = keeps_placement
         # A core loads three registers a cycle and stores one, so two is typical of a stream.
         self._vmem_rate = 2 * _REGISTER_BYTES * chip.clock_hz * machine.compute_cores
+        self._hbm_write_rate = machine.hbm_rate * chip.hbm_write_efficiency
         self._rates = {
             layouts.HBM: machine.hbm_rate,
             layouts.CMEM: chip.cmem_bandwidth or machine.hbm_rate,
@@ -92,12 +93,13 @@ class TensorCore:
             machine.compute_cores,
             chip.tile_seconds,
             chip.overlap_loss,
+            chip.vector_overlap_loss,
         )
         plan = _compiler_plan(problem, work, window) or pipeline.best_plan(problem, machine.vmem_limit)
         reads = [(lhs, plan.lhs_reads), (rhs, plan.rhs_reads), (rest, 1)]
         hbm_bytes = sum(self._hbm_bytes(accesses) * times for accesses, times in reads)
         loads = {"mxu": problem.mxu_seconds, "hbm": plan.memory_seconds, "vpu": plan.vector_seconds}
-        compute = overlapped(problem.mxu_seconds, plan.vector_seconds, chip.overlap_loss)
+        compute = overlapped(problem.mxu_seconds, plan.vector_seconds, chip.vector_overlap_loss)
         return OpCost(
             chip.op_seconds + plan.seconds,
             max(loads, key=loads.__getitem__),
@@ -115,7 +117,7 @@ class TensorCore:
         )
 
     def kernel(self, work: KernelWork) -> OpCost:
-        """Inside a kernel's step the matrix and vector units mostly wait for each other's results."""
+        """Inside a kernel's step the matrix and vector units partly wait for each other's results."""
         machine, chip = self._machine, self._chip
         idle_cores = 1 if work.parallel else machine.compute_cores
         products = [
@@ -129,7 +131,8 @@ class TensorCore:
             )
         counts = VectorWork(0, work.vector_ops, work.transcendentals, work.cross_lane_elements)
         vector = vector_seconds(counts, machine, chip.kernel_vector_efficiency)
-        compute = (mxu + vector + work.steps * chip.tile_seconds / machine.compute_cores) * idle_cores
+        stepping = work.steps * chip.tile_seconds / machine.compute_cores
+        compute = (overlapped(mxu, vector, chip.kernel_overlap_loss) + stepping) * idle_cores
         memory = work.hbm_bytes / machine.hbm_rate
         ends = min((work.first_block_bytes + work.last_block_bytes) / machine.hbm_rate, memory)
         remote = work.remote_bytes / (chip.link_bandwidth * chip.link_efficiency)
@@ -157,7 +160,8 @@ class TensorCore:
             space = self.space(access.shape)
             if space in self._rates:
                 staged += access.size
-                memory += access.size / self._rates[space]
+                is_hbm_write = space == layouts.HBM and access.side == "out"
+                memory += access.size / (self._hbm_write_rate if is_hbm_write else self._rates[space])
             else:
                 resident += access.size
         computing = vector_seconds(vector, self._machine, self._chip.vector_efficiency) if vector else 0.0

@@ -30,6 +30,10 @@ class VectorWork:
     cross_lane: float = 0
     gathered_rows: float = 0
     scattered_rows: float = 0
+    scattered_pieces: float = 0
+    """Stretches of a row, a register wide."""
+    bf16_ops: float = 0
+    """Those of `ops` that later chips do two to a lane."""
 
     def add(self, other: VectorWork, times: float = 1) -> None:
         self.flops += times * other.flops
@@ -38,16 +42,21 @@ class VectorWork:
         self.cross_lane += times * other.cross_lane
         self.gathered_rows += times * other.gathered_rows
         self.scattered_rows += times * other.scattered_rows
+        self.scattered_pieces += times * other.scattered_pieces
+        self.bf16_ops += times * other.bf16_ops
 
 
 def vector_seconds(work: VectorWork, machine: Machine, efficiency: float) -> float:
     chip = machine.chip
-    cycles = (
-        work.ops / chip.vpu_alus + work.transcendentals + work.cross_lane * _CYCLES_PER_CROSS_LANE_REGISTER
-    )
+    # The ALUs, the transcendental unit and the cross-lane unit each have their own slots in a bundle.
+    alu = (work.ops - work.bf16_ops * (1 - 1 / chip.vpu_bf16_speedup)) / chip.vpu_alus
+    cycles = max(alu, work.transcendentals, work.cross_lane * _CYCLES_PER_CROSS_LANE_REGISTER)
     arithmetic = cycles / (_REGISTER_ELEMENTS * chip.clock_hz * efficiency)
-    indexing = work.gathered_rows * chip.gather_row_seconds + work.scattered_rows * chip.scatter_row_seconds
-    return (arithmetic + indexing) / machine.compute_cores
+    # A scatter reads and writes each row in turn, on one core, since two indices may be equal.
+    scattering = (
+        2 * work.scattered_rows * chip.gather_row_seconds + work.scattered_pieces * chip.scatter_piece_seconds
+    )
+    return (arithmetic + work.gathered_rows * chip.gather_row_seconds) / machine.compute_cores + scattering
 
 
 _NONE = VectorWork()
@@ -59,7 +68,8 @@ def _nothing(node: Node) -> VectorWork:
 
 def _arithmetic(node: Node) -> VectorWork:
     count = node.shape.element_count
-    return VectorWork(count, count * max(dtype_bits(node.shape.dtype) // 32, 1) ** 2)
+    ops = count * max(dtype_bits(node.shape.dtype) // 32, 1) ** 2
+    return VectorWork(count, ops, bf16_ops=ops if node.shape.dtype == "bf16" else 0)
 
 
 def _shuffle(node: Node) -> VectorWork:
@@ -109,7 +119,7 @@ def sort_work(keys: int, length: int, arrays: int) -> VectorWork:
     """A bitonic network, in which every stage moves every array across lanes."""
     levels = max(length - 1, 0).bit_length()
     moved = keys * levels * (levels + 1) / 2
-    return VectorWork(moved / 2, moved * (1 + arrays), 0, moved * arrays)
+    return VectorWork(moved / 2, moved * (1 + arrays), 0, 2 * moved * arrays)
 
 
 def _sort(node: Node) -> VectorWork:
@@ -130,7 +140,8 @@ def _gather(node: Node) -> VectorWork:
 def _scatter(node: Node) -> VectorWork:
     updates = node.operands[-1].shape.element_count
     rows = _index_count(node, node.operands[len(node.operands) // 2].shape)
-    return VectorWork(updates, updates * _reducer_ops(node), scattered_rows=rows)
+    pieces = rows * math.ceil(updates / max(rows, 1) / LANES)
+    return VectorWork(updates, updates * _reducer_ops(node), scattered_rows=rows, scattered_pieces=pieces)
 
 
 def _lane_dimension(shape: Shape) -> int:

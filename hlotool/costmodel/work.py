@@ -78,9 +78,18 @@ def _is_bookkeeping(node: Node) -> bool:
 
 
 def _source(node: Node) -> Node:
-    while node.opcode in ("bitcast", "reshape"):
+    """Looks through changes of view, to tell whether an update is made in place."""
+    while node.opcode in ("bitcast", "reshape") or _only_retiles(node):
         node = node.operands[0]
     return node
+
+
+def _only_retiles(node: Node) -> bool:
+    """Inside a fusion, 7x converts between its tiles in memory and those of its registers."""
+    if node.opcode != "copy":
+        return False
+    source = node.operands[0].shape
+    return source.layout != node.shape.layout and source.minor_to_major == node.shape.minor_to_major
 
 
 def _demand_operands(node: Node, in_place: bool) -> None:
