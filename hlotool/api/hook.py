@@ -99,7 +99,9 @@ def _for_a_compiled_module(chosen: Pass) -> Pass:
     return replace(chosen, reorder_only=True) if isinstance(chosen, Schedule) else chosen
 
 
-def _run(before: Module, platform: str, pipeline: list[Pass], force: bool, options: ModelOptions) -> Rewritten:
+def _run(
+    before: Module, platform: str, pipeline: list[Pass], force: bool, options: ModelOptions
+) -> Rewritten:
     before.hints["partitioner"] = platform
     verify(before)
     cost = functools.cache(lambda: cost_model(before, **options))
