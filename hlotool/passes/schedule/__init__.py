@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.hlo import HloError, Module
+from hlotool.hlo import HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.effects import main_computations
+from hlotool.passes.schedule.arrays import separate_arrays
 from hlotool.passes.schedule.forms import kind_of, set_forms
 from hlotool.passes.schedule.scheduler import Scheduler
 
@@ -49,12 +50,18 @@ class Schedule(Pass):
             module.is_scheduled = True
 
     def _set_forms(self, module: Module, context: PassContext) -> None:
-        def overlaps(kind: str) -> bool:
-            machine = context.machine
-            return machine.overlaps(kind) if self.like_xla else machine.collectives != "blocking"
+        machine = context.machine
+        whole: set[Instruction] = set()
 
-        keep_offloads = context.machine.collectives in ("as-compiled", "sparsecore")
+        def overlaps(collective: Instruction) -> bool:
+            if self.like_xla:
+                return machine.overlaps(kind_of(collective))
+            return machine.collectives != "blocking" and collective not in whole
+
+        keep_offloads = machine.collectives in ("as-compiled", "sparsecore")
         for computation in main_computations(module):
+            if not self.like_xla and machine.collectives != "blocking":
+                whole |= separate_arrays(computation, context)
             for start in set_forms(computation, overlaps, keep_offloads=keep_offloads):
                 context.changed(start, f"made the {kind_of(start)} asynchronous")
         module.remove_unused_computations()

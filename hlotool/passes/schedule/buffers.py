@@ -66,7 +66,7 @@ class Buffers:
                 self.reads[node].append(buffer)
 
     def _hazards(self, liveness: Liveness, overwrites: Mapping[Value, Value]) -> Iterator[tuple[int, int]]:
-        """To read a value after it is updated in place costs a copy, or is wrong once buffers are assigned."""
+        """To read a value after its update in place costs a copy, or is wrong once buffers are assigned."""
         assigned = self._facts.buffers_assigned
         pairs = [*overwrites.items()]
         if assigned:
@@ -96,7 +96,7 @@ class Buffers:
                 yield new, old
 
     def _vmem_users(self, liveness: Liveness) -> list[int]:
-        nodes = set()
+        nodes: set[int] = set()
         for value in liveness.values:
             if value.shape.memory_space == _VMEM and value.instruction.opcode not in FREE:
                 nodes.update((self._number[value.instruction], *self._readers[value]))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from hlotool.costmodel.cost import FREE as NO_COST
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory.liveness import Liveness
+from hlotool.costmodel.timeline import Player
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.loops import TripCounts
 from hlotool.passes.base import PassContext
@@ -15,7 +17,6 @@ from hlotool.passes.cleanup.synchronous import collectives_in
 #: These take no time and no memory of their own, and read nothing.
 FREE = frozenset({"parameter", "constant", "get-tuple-element", "tuple", "bitcast"})
 
-_NO_COST = OpCost()
 _HEAVY = opcodes.MATMUL | opcodes.CONTROL_FLOW | {"custom-call", "sort"}
 
 
@@ -69,16 +70,21 @@ class Facts:
 
     def cost(self, instruction: Instruction) -> OpCost:
         if not self.timed or instruction.opcode in FREE or instruction.opcode in opcodes.CONTROL_FLOW:
-            return _NO_COST
+            return NO_COST
         if instruction not in self._costs:
             self._costs[instruction] = self._context.cost.op(instruction)
         return self._costs[instruction]
+
+    def modelled_seconds(self, computation: Computation) -> float:
+        """In its present order, on the cost model's own timeline: slower than ours, and finer."""
+        return Player(self._context.machine, self.cost, self.trips).play(computation).seconds
 
     def busy_seconds(self, instruction: Instruction) -> float:
         """For how long nothing else can be issued. Callees must have been scheduled."""
         if instruction.opcode not in opcodes.CONTROL_FLOW:
             cost = self.cost(instruction)
-            return cost.core_seconds if cost.role else cost.seconds
+            lead = cost.transfer.lead_seconds if cost.transfer else 0.0
+            return cost.core_seconds + lead if cost.role else cost.seconds
         once = max((self.run_seconds.get(callee, 0.0) for callee in instruction.callees), default=0.0)
         trips = self.trips(instruction) if instruction.opcode == "while" else None
         return once if trips is None else once * trips

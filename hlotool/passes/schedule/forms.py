@@ -11,15 +11,15 @@ _CONTEXT = Shape("u32")
 
 
 def set_forms(
-    computation: Computation, overlaps: Callable[[str], bool], *, keep_offloads: bool
+    computation: Computation, overlaps: Callable[[Instruction], bool], *, keep_offloads: bool
 ) -> list[Instruction]:
-    """Makes asynchronous just the kinds that `overlaps` accepts, and returns the new starts.
+    """Makes asynchronous just the collectives that `overlaps` accepts, and returns the new starts.
 
     A transfer that was asynchronous before, in whatever form, keeps the places of its two ends.
     """
 
     def wanted(instruction: Instruction) -> bool:
-        return bool(collectives_in(instruction)) and overlaps(kind_of(instruction))
+        return bool(collectives_in(instruction)) and overlaps(instruction)
 
     def keep(start: Instruction) -> bool:
         return wanted(start) and (keep_offloads or start.attr("async_execution_thread") is None)
@@ -60,7 +60,6 @@ def _split(collective: Instruction) -> tuple[Instruction, Instruction]:
     opcode, result = collective.opcode, collective.shape
     operands = Shape.tuple_of(operand.shape for operand in collective.operands)
     several = len(collective.operands) != 1
-    # XLA's route to StableHLO takes an all-gather of several arrays only inside a wrapper.
     if opcode == "fusion" or (several and opcode in ("all-gather", "collective-permute")):
         opcode = "async"
         start = builder.op(

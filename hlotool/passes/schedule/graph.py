@@ -61,7 +61,7 @@ class Graph:
         self.blocking = {
             n: links
             for n, instruction in enumerate(self.instructions if self.collectives else ())
-            if self.seconds[n] and (links := facts.links(instruction))
+            if self.seconds[n] and n not in self.starts and (links := facts.links(instruction))
         }
         self.fences = {n for n, instruction in enumerate(self.instructions) if facts.is_fence(instruction)}
 

@@ -13,7 +13,7 @@ def lean_orders(graph: Graph) -> list[Order]:
     depth = _depths(graph)
     rankings = [list(range(graph.size)), sorted(range(graph.size), key=depth.__getitem__)]
     if graph.collectives:
-        rankings.append(_by_stage(graph, depth))
+        rankings += [_by_stage(graph, depth), _by_critical_path(graph)]
     held = _held_bytes(graph)
     orders: list[Order] = []
     for ranking in rankings:
@@ -33,7 +33,7 @@ def _depths(graph: Graph) -> list[int]:
 
 
 def _by_stage(graph: Graph, depth: Sequence[int]) -> Order:
-    """Between two rounds of collectives, all the work for one before any for the next: this staggers chunks."""
+    """In each round of collectives, all the work for one before any for the next: this staggers chunks."""
     starts = {transfer.start for transfer in graph.collectives if not graph.is_input[transfer.start]}
     stage: list[int] = []
     for needs in graph.before:
@@ -44,6 +44,15 @@ def _by_stage(graph: Graph, depth: Sequence[int]) -> Order:
         later = (feeds[user] for user in graph.after[node])
         feeds[node] = (stage[node], depth[node], node) if node in starts else min(later, default=never)
     return sorted(range(graph.size), key=lambda node: (stage[node], feeds[node], depth[node]))
+
+
+def _by_critical_path(graph: Graph) -> Order:
+    """What has the longest way still to go comes first, which saves side work for filling waits."""
+    ahead = [0.0] * graph.size
+    for node in reversed(range(graph.size)):
+        own = graph.starts[node].seconds if node in graph.starts else graph.seconds[node]
+        ahead[node] = own + max((ahead[user] for user in graph.after[node]), default=0.0)
+    return sorted(range(graph.size), key=lambda node: -ahead[node])
 
 
 def _held_bytes(graph: Graph) -> list[int]:

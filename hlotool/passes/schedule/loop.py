@@ -76,7 +76,9 @@ class Loop:
         for stale in ("sharding", "origin", "backend_config"):
             new.attrs.pop(stale, None)
         if trips is not None:
-            new.attrs["backend_config"] = json.dumps({"known_trip_count": {"n": str(trips)}}, separators=",:")
+            new.attrs["backend_config"] = json.dumps(
+                {"known_trip_count": {"n": str(trips)}}, separators=(",", ":")
+            )
         return new
 
     def retire(self, new: Instruction, results: Sequence[Instruction]) -> None:

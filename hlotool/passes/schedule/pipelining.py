@@ -43,7 +43,7 @@ class Pipeliner:
         changed = False
         for computation in self._computations:
             for original in computation.find("while"):
-                loop = self._improved(self._improved(original, LateReductions), EarlyGathers)
+                loop = self._improved(self._improved(original, EarlyGathers), LateReductions)
                 changed |= loop is not original
         self._facts.module.remove_unused_computations()
         return changed
@@ -100,7 +100,7 @@ class Pipeliner:
         ) or loop.body.find("send", "recv", "send-done", "recv-done", "copy-start"):
             obstacle = "it holds prefetches or other transfers that are tied to their iteration"
         if obstacle:
-            if kind is LateReductions:
+            if kind is EarlyGathers:  # the first to be tried
                 self._context.declined(loop.instruction, f"not pipelined: {obstacle}")
             return {}
         refusals = kind.refusals(loop, list(dones), self._facts)

@@ -15,7 +15,7 @@ from hlotool.passes.schedule.search import Allowance, Candidate, best_order
 # Where the device's memory is too small for any order, a little more than the least still buys overlap.
 _LEEWAY = 1.03
 _SHARES_OF_SPARE_MEMORY = (1.0, 0.5, 0.1, 0.0)
-_WORTH_REORDERING = 0.998  # of a scheduled computation's time
+_WORTH_REORDERING = 0.999  # of a scheduled computation's time
 
 
 class Scheduler:
@@ -39,7 +39,7 @@ class Scheduler:
             allowances = {computation: self._allowance(computation, cap) for computation in self._graphs}
             if Pipeliner(self._facts, self._context, allowances).run():
                 self._make_lean()
-        peak = self._hide_within(cap) if self._facts.timed else least
+        peak = self._hide_within(cap) if self._facts.timed else self._leanest(least)
         if peak > limit:
             self._context.declined(
                 self._module.entry.name,
@@ -63,6 +63,22 @@ class Scheduler:
         memory = peak_memory(self._module)
         self._in_use = {computation: max(profile) for computation, profile in memory.profile.items()}
         return memory.peak_bytes
+
+    def _leanest(self, least: int) -> int:
+        """With nothing to hide, the given order stays unless the memory model finds ours leaner."""
+        lean = {graph: computation.instructions for computation, graph in self._graphs.items()}
+        if all(order == graph.instructions for graph, order in lean.items()):
+            return least
+        for graph in lean:
+            graph.apply(range(graph.size))
+        given = peak_memory(self._module).peak_bytes
+        if least < given:
+            for graph, order in lean.items():
+                graph.computation.reorder(order)
+            self._context.changed(
+                self._module.entry.name, f"reordered it to need {least:,} bytes instead of {given:,}"
+            )
+        return min(least, given)
 
     def _allowance(self, computation: Computation, cap: float, share: float = 1.0) -> Allowance:
         least = self._lean_peaks[computation]
@@ -92,14 +108,20 @@ class Scheduler:
             best = best_order(graph, bases, allowance)
         else:
             best = Candidate.of(graph, min(bases, key=graph.buffers.peak))
-        if self._was_scheduled and hide:
+        if self._was_scheduled and hide and best.order != bases[0]:
             given = Candidate.of(graph, bases[0])
-            is_faster = best.seconds < given.seconds * _WORTH_REORDERING
-            if not is_faster and given.peak <= allowance.budget:
+            if given.peak <= allowance.budget and not self._is_faster(graph, best.order, given.order):
                 best = given
         graph.apply(best.order)
         self._facts.run_seconds[computation], self._facts.peak_bytes[computation] = best.seconds, best.peak
         return best
+
+    def _is_faster(self, graph: Graph, new: Order, given: Order) -> bool:
+        seconds = []
+        for order in (new, given):
+            graph.apply(order)
+            seconds.append(self._facts.modelled_seconds(graph.computation))
+        return seconds[0] < seconds[1] * _WORTH_REORDERING
 
     def _report(self, graph: Graph, chosen: Candidate) -> None:
         given = list(range(graph.size))
@@ -110,5 +132,5 @@ class Scheduler:
             if transfer.seconds and chosen.waits.get(transfer.done, 0.0) > transfer.seconds / 2:
                 self._context.declined(
                     graph.instructions[transfer.start],
-                    "most of it is exposed: no independent work was left to run beside it, within the memory cap",
+                    "most of it is exposed: no independent work is left to hide it, within the memory cap",
                 )

@@ -18,13 +18,13 @@ def settled(graph: Graph, order: Sequence[int], base: Sequence[int]) -> Order:
         return _placed(graph, order, loose, {})
     # A kept done stays with the work that followed it, unless that work has overtaken it.
     anchors: dict[int, int] = {}
+    kept_dones = {transfer.done for transfer in kept}
     following = None
     for node in reversed(base):
         if graph.seconds[node]:
             following = node
-        elif node in graph.dones and not graph.dones[node].links:
-            if following is not None and place[following] > place[node]:
-                anchors[node] = following
+        elif node in kept_dones and following is not None and place[following] > place[node]:
+            anchors[node] = following
     loose.update(anchors, (transfer.start for transfer in kept))
     draft = _placed(graph, order, loose, anchors)
     clock = dict(zip(draft, itertools.accumulate(graph.seconds[node] for node in draft), strict=True))
