@@ -19,7 +19,7 @@ from hlotool.passes.decompose.driver import COLLECTIVES, Driver, Label
 from hlotool.passes.decompose.options import Choices, Direction, Form, Sums
 from hlotool.passes.decompose.planner import Planner
 from hlotool.passes.decompose.remarks import describe, subject
-from hlotool.passes.decompose.trials import paying
+from hlotool.passes.decompose.trials import Trials
 from hlotool.passes.lookahead import scratch_copy
 
 _NO_GAIN_IN_CONTEXT = (
@@ -53,17 +53,18 @@ class DecomposeCollectives(Pass):
         computations = [c for c in module.control_computations() if c.find(*COLLECTIVES)]
         if computations:
             planner = Planner(context.cost, Choices(self.direction, self.form, self.sums))
-            for computation in computations:
-                _decompose(computation, planner, context)
+            trials = Trials(module, planner, context)
+            for computation in reversed(computations):
+                _decompose(computation, planner, trials, context)
 
 
-def _decompose(computation: Computation, planner: Planner, context: PassContext) -> None:
+def _decompose(computation: Computation, planner: Planner, trials: Trials, context: PassContext) -> None:
     # A survey on a copy, so that what is declined stays exactly as it was, combined collectives too.
     survey = Driver(scratch_copy(computation), planner, force=context.force).run()
     candidates = [label for rewrite in survey.rewrites for label in rewrite.labels]
     gains: dict[Label, float] = {}
     if candidates and not context.force:
-        gains = paying(computation, survey.rewrites, planner, context)
+        gains = trials.paying(computation, survey.rewrites)
     final = Driver(computation, planner, force=context.force).run(set(candidates) if context.force else gains)
 
     refusals = dict.fromkeys(candidates, _NO_GAIN_IN_CONTEXT) | survey.refusals | final.refusals

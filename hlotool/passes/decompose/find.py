@@ -16,7 +16,7 @@ _VIEWS = frozenset({"convert", "copy", "reshape", "transpose"})
 _SCALING = frozenset({"divide", "multiply", "negate"})
 _AFTER_A_GATHER = _VIEWS | _SCALING | {"dynamic-slice", "slice"}
 _BEFORE_A_REDUCTION = _VIEWS | _SCALING | {"add", "subtract"}
-_UNSPLITTABLE_MATMULS = opcodes.MATMUL - {"dot"}
+_UNSPLITTABLE = (opcodes.MATMUL - {"dot"}) | {"custom-call"}
 
 _MOST_DEPTH = 16
 _MOST_MATMULS = 4  # fed by one ring; each adds an output or a running sum that is live throughout
@@ -35,7 +35,7 @@ class Finder:
         """The matmuls that could start on the first shard. Other readers get the assembled value."""
         self._miss = "it feeds no matmul"
         waiting = Dependents([gather])
-        paths = []
+        paths: list[Axis] = []
         for path in self._paths_from(gather):
             site = _gather_site((gather,), path, _group_size(gather))
             if any(value in waiting for value in site.inputs) or _reads_twice(site):
@@ -55,7 +55,7 @@ class Finder:
                 if other is not gather and other in partners:
                     for other_path in self._paths_from(other):
                         if other_path.get(dot) == path[dot]:
-                            site = _joint_site(gather, other, [*path][:-1] + [*other_path])
+                            site = _joint_site(gather, other, [*list(path)[:-1], *other_path])
                             if site:
                                 return site
         return None
@@ -117,8 +117,8 @@ class Finder:
         return {**below, value: link} if below else {}
 
     def _may_split(self, instruction: Instruction, leads_on: bool) -> bool:
-        if instruction.opcode in _UNSPLITTABLE_MATMULS:
-            self._miss = f"%{instruction.name} is a {instruction.opcode}, and only a dot is split"
+        if instruction.opcode in _UNSPLITTABLE:
+            self._miss = f"%{instruction.name} is a {instruction.opcode}, and only a dot can be split"
         elif instruction in self._settled:
             self._miss = "its matmul is already in another ring"
         elif instruction.opcode == "dot" or leads_on:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from hlotool.hlo import Instruction
 from hlotool.hlo.shape import dtype_bits
 from hlotool.passes.decompose.axes import are_apart, follow_down, follow_up
 from hlotool.passes.decompose.sites import Lanes, Plan, Site, sum_dtype
@@ -15,10 +14,8 @@ Direction = Literal["auto", "one", "both"]
 Form = Literal["auto", "unrolled", "rolled"]
 Sums = Literal["auto", "narrow", "wide"]
 
-# The direction of each lane. A reduction has twice as many, to be busy with some while others travel.
-_GATHER_LANES = {"one": [(1,)], "both": [(1, -1)]}
-_REDUCTION_LANES = {"one": [(1,), (1, 1)], "both": [(1, -1), (1, -1, 1, -1)]}
 
+_BOTH_WAYS = (1, -1)
 _MOST_UNROLLED_STEPS = 16
 _MOST_NARROW_STEPS = 8
 """Rounding at each of n hops errs sqrt((n + 3) / 4) times as much as summing rounded terms exactly."""
@@ -32,9 +29,8 @@ class Choices:
 
     def plans(self, site: Site) -> list[Plan]:
         """Simplest first. A block that can't be halved goes one way, whatever was asked."""
-        table = _GATHER_LANES if site.gathers else _REDUCTION_LANES
-        wanted = table["one"] + table["both"] if self.direction == "auto" else table[self.direction]
-        all_lanes = [lanes for directions in wanted for lanes in _cuts(site, directions)] or [Lanes()]
+        halves = [] if self.direction == "one" else list(_halves(site))
+        all_lanes = halves if halves and self.direction == "both" else [Lanes(), *halves]
         return [
             Plan(site, lanes, rolled, self._wire_dtype(site))
             for rolled in self._rolled(site)
@@ -53,38 +49,35 @@ class Choices:
         return dtype if narrow else sum_dtype(dtype)
 
 
-def _cuts(site: Site, directions: tuple[int, ...]) -> Iterator[Lanes]:
-    """The dimensions along which blocks can be cut into this many lanes."""
-    count, first = len(directions), site.collectives[0]
-    nodes, parts = list(site.axis), site.blocks * len(directions)
+def _halves(site: Site) -> Iterator[Lanes]:
+    """Each dimension along which a block can be cut into two lanes."""
+    if _halves_along_the_ring(site):
+        yield Lanes(_BOTH_WAYS)
+    if len(site.collectives) > 1:
+        return
+    (collective,), nodes = site.collectives, list(site.axis)
+    along = site.dimension(collective if site.gathers else nodes[-1])
+    for dimension, size in enumerate(collective.shape.dims):
+        if dimension == along or size % 2:
+            continue
+        axis = (
+            follow_down(nodes, {collective: dimension}, 2) if site.gathers else follow_up(nodes, dimension, 2)
+        )
+        if axis is None or not are_apart(site.axis, axis):
+            continue
+        # Lanes that were terms of one block of the result would reach it at different steps.
+        if all(axis[dot].result is not None or site.dimension(dot) is None for dot in site.dots):
+            yield Lanes(_BOTH_WAYS, axis, dimension)
+
+
+def _halves_along_the_ring(site: Site) -> bool:
+    nodes, parts = list(site.axis), 2 * site.blocks
     if site.gathers:
         start = {gather: gather.ints("dimensions")[0] for gather in site.collectives}
         is_even = all(gather.shape.dims[along] % parts == 0 for gather, along in start.items())
-        along, fits = start[first], is_even and follow_down(nodes, start, parts) == site.axis
-    else:
-        along = site.dimension(nodes[-1]) or 0
-        size = nodes[-1].shape.dims[along]
-        is_even = size % parts == 0 or (first.opcode == "all-reduce" and size > parts)
-        fits = is_even and follow_up(nodes, along, parts) == site.axis
-    if count == 1 or fits:
-        yield Lanes(directions)
-    if count == 1 or len(site.collectives) > 1:
-        return
-    for dimension, size in enumerate(first.shape.dims):
-        if dimension != along and size % count == 0:
-            axis = (
-                follow_down(nodes, {first: dimension}, count)
-                if site.gathers
-                else follow_up(nodes, dimension, count)
-            )
-            # Lanes that were terms of one block of the result would reach it at different steps.
-            if (
-                axis
-                and are_apart(site.axis, axis)
-                and all(_may_cut(site, axis[dot].result, dot) for dot in site.dots)
-            ):
-                yield Lanes(directions, axis, dimension)
-
-
-def _may_cut(site: Site, lane_along: int | None, dot: Instruction) -> bool:
-    return lane_along is not None or site.axis[dot].result is None
+        return is_even and follow_down(nodes, start, parts) == site.axis
+    along = site.dimension(nodes[-1]) or 0
+    size, may_overlap = nodes[-1].shape.dims[along], site.collectives[0].opcode == "all-reduce"
+    return (size % parts == 0 or (may_overlap and size > parts)) and follow_up(
+        nodes, along, parts
+    ) == site.axis

@@ -66,14 +66,9 @@ class Profit:
     def _scatter(self, plan: Plan, route: Route) -> float:
         site, lanes, (reduction,) = plan.site, plan.lanes, plan.site.collectives
         block = Shape(plan.wire_dtype, piece_shape(site, lanes, site.outputs[0]).dims)
-        term = sum(
-            self._partial_matmul(plan, dot, None if plan.adds_apart else plan.wire_dtype) for dot in site.dots
-        )
-        work, transfer = lanes.count * term, self._transfer(plan, route, 0, block)
-        if plan.adds_apart:
-            step = max(work, transfer) + lanes.count * 1.5 * self._copy(block)  # two reads and a write
-        else:
-            step = max(work, transfer, term + transfer / lanes.directions.count(1))
+        work = lanes.count * sum(self._partial_matmul(plan, dot, None) for dot in site.dots)
+        adding = lanes.count * 1.5 * self._copy(block)  # two reads and a write
+        step = max(work, self._transfer(plan, route, 0, block)) + adding
         seconds = work + (site.blocks - 1) * step + (lanes.count > 1) * lanes.count * self._copy(block)
         if reduction.opcode == "all-reduce":
             own = reduction.shape.unpadded_bytes // site.blocks
@@ -82,9 +77,7 @@ class Profit:
 
     def _transfer(self, plan: Plan, route: Route, side: int, block: Shape) -> float:
         """One step's permutes. They are costed as one, so that directions which share links contend."""
-        ring, directions = route.rings[side], plan.lanes.directions
-        pairs = ring.pairs(tuple(dict.fromkeys(directions)))
-        return self._permute(block.unpadded_bytes * directions.count(1), pairs)
+        return self._permute(block.unpadded_bytes, route.rings[side].pairs(plan.lanes.directions))
 
     def _permute(self, size: int, pairs: Groups) -> float:
         return self._cost.collective("collective-permute", size, pairs) if pairs else 0.0

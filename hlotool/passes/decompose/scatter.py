@@ -41,13 +41,14 @@ class ScatterRing:
             block = self._place.block(scope, direction, number + 1)
             values = Piece(scope, self._site, self._lanes, block, lane).compute({})
             term = values[self._total]
-            if before and self._plan.adds_apart:
-                term = scope.op("opt-barrier", term)
-            state[lane] = scope.convert(term, self._plan.wire_dtype)
             if before:
                 received = scope.permute(before[lane], self._route.rings[0].pairs((direction,)))
-                state[lane] = scope.op("add", received, state[lane])
+                # Fused with the add, the matmul would wait for the very transfer that it is to hide.
+                term = scope.convert(scope.op("opt-barrier", term), self._plan.wire_dtype)
+                state[lane] = scope.op("add", received, term)
                 self.settled += [values[dot] for dot in self._site.dots]
+            else:
+                state[lane] = scope.convert(term, self._plan.wire_dtype)
         return state
 
     def _shared(self, own: Instruction) -> Instruction:

@@ -126,7 +126,7 @@ class Scope(Builder):
         return state
 
     def roll(self, steps: range, step: Step, state: State, invariants: Iterable[Instruction]) -> State:
-        """The steps as a `while`. A long one does two a trip, so that its buffers swap back without a copy."""
+        """The steps as a `while`. A long one does two a trip, so that its two buffers swap back."""
         if not steps:
             return state
         stride = 2 if len(steps) >= 4 else 1
@@ -134,10 +134,11 @@ class Scope(Builder):
         carried = [value for value in dict.fromkeys(invariants) if value.opcode != "constant"]
         initial = self.op("tuple", self.scalar(steps.start), *state.values(), *carried)
 
-        body, (body.counter, *values) = self._loop_part("ring_body", initial)
+        body, (counter, *values) = self._loop_part("ring_body", initial)
+        body.counter = counter
         body._carried = dict(zip(carried, values[len(state) :], strict=True))
         after = body.unroll(range(stride), step, dict(zip(state, values, strict=False)))
-        following = body.op("add", body.counter, body.scalar(stride))
+        following = body.op("add", counter, body.scalar(stride))
         body.computation.root = body.op(
             "tuple", following, *map(after.__getitem__, state), *values[len(state) :]
         )

@@ -47,10 +47,9 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    """Each block is cut again into equal lanes, which go round the ring independently."""
+    """Each block goes round the ring whole, or as two equal lanes in opposite directions."""
 
     directions: tuple[int, ...] = (1,)
-    """1 or -1 for each lane."""
     axis: Axis | None = None
     """None to cut along the site's own axis."""
     dimension: int | None = None
@@ -77,15 +76,6 @@ class Plan:
     rolled: bool
     wire_dtype: str
     """The type in which blocks travel."""
-
-    @property
-    def adds_apart(self) -> bool:
-        """Whether a reduction must keep its adds out of its matmuls.
-
-        A matmul that is fused with the add waits for the transfer, which is harmless only while
-        another lane has work to do. At the top of a loop, all lanes are waiting.
-        """
-        return self.rolled or self.lanes.count == 1
 
 
 def sum_dtype(dtype: str) -> str:

@@ -6,36 +6,56 @@ collective behind other work, at no cost to the matmul. Only the whole computati
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from hlotool.hlo import Computation
+from hlotool.hlo import Computation, Module
 from hlotool.passes.base import PassContext
 from hlotool.passes.decompose.driver import Driver, Label, Rewrite
 from hlotool.passes.decompose.planner import Planner
 from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
 
-_INSTRUCTIONS_TO_TRY = 2000  # a trial takes time in proportion to the computation's length
+_INSTRUCTIONS_TO_TRY = 1200  # a trial takes time in proportion to the computation's length
 _FEWEST_TRIALS = 2
 
 
-def paying(
-    computation: Computation, rewrites: Sequence[Rewrite], planner: Planner, context: PassContext
-) -> dict[Label, float]:
-    """The candidates to rewrite, each with its share of the seconds saved."""
-    kept: dict[Label, float] = {}
-    best = seconds_when_compiled(computation, context)
-    trials = max(_INSTRUCTIONS_TO_TRY // len(computation.instructions), _FEWEST_TRIALS)
-    for batch in _batches(rewrites, trials):
-        labels = {label for rewrite in batch for label in rewrite.labels}
-        trial = Driver(copy := scratch_copy(computation), planner, force=False).run(labels | kept.keys())
-        if not any(labels.intersection(rewrite.labels) for rewrite in trial.rewrites):
-            continue
-        seconds = seconds_when_compiled(copy, context)
-        if seconds < best:
-            scale = (best - seconds) / sum(rewrite.choice.gain for rewrite in batch)
-            kept |= {label: r.choice.gain * scale / len(r.labels) for r in batch for label in r.labels}
-            best = seconds
-    return kept
+class Trials:
+    """Ask about the entry last, and apply each answer before asking again."""
+
+    def __init__(self, module: Module, planner: Planner, context: PassContext) -> None:
+        self._module, self._planner, self._context = module, planner, context
+        self._step_seconds: float | None = None
+
+    def paying(self, computation: Computation, rewrites: Sequence[Rewrite]) -> dict[Label, float]:
+        """The candidates to rewrite, each with its share of the seconds saved."""
+        is_entry = computation is self._module.entry
+        best = self._whole_step() if is_entry else seconds_when_compiled(computation, self._context)
+        kept: dict[Label, float] = {}
+        most = max(_INSTRUCTIONS_TO_TRY // len(computation.instructions), _FEWEST_TRIALS)
+        for batch in _batches(rewrites, most):
+            labels = {label for rewrite in batch for label in rewrite.labels}
+            done = self._rewrite(copy := scratch_copy(computation), labels | kept.keys())
+            if labels & done and (seconds := seconds_when_compiled(copy, self._context)) < best:
+                scale = (best - seconds) / sum(rewrite.choice.gain for rewrite in batch)
+                kept |= {label: r.choice.gain * scale / len(r.labels) for r in batch for label in r.labels}
+                best = seconds
+        return kept if not kept or is_entry or self._shortens_the_step(computation, kept) else {}
+
+    def _shortens_the_step(self, callee: Computation, labels: Container[Label]) -> bool:
+        """A loop's body, seen alone, lacks the neighbouring iterations that could hide its collectives."""
+        copy = self._module.copy()
+        self._rewrite(copy.computation(callee.name), labels)
+        before, after = self._whole_step(), seconds_when_compiled(copy.entry, self._context)
+        self._step_seconds = min(before, after)
+        return after < before
+
+    def _whole_step(self) -> float:
+        if self._step_seconds is None:
+            self._step_seconds = seconds_when_compiled(self._module.entry, self._context)
+        return self._step_seconds
+
+    def _rewrite(self, copy: Computation, labels: Container[Label]) -> set[Label]:
+        rewrites = Driver(copy, self._planner, force=False).run(labels).rewrites
+        return {label for rewrite in rewrites for label in rewrite.labels}
 
 
 def _batches(rewrites: Sequence[Rewrite], most: int) -> list[list[Rewrite]]:
