@@ -69,8 +69,9 @@ def inside_xla(
     if hook.missed:
         problem = HloError(f"{names} never ran on {', '.join(hook.missed[:5])}", hint=why_missed())
     elif not record:
+        nothing = f"nothing named like {modules!r}" if modules else "nothing"
         problem = HloError(
-            f"{names} never ran: JAX compiled nothing{f' named like {modules!r}' if modules else ''} in the block",
+            f"{names} never ran: JAX compiled {nothing} in the block",
             hint="Call or compile the function inside it. What `.compile()` returned earlier stays as it is.",
         )
     else:
