@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hlotool.passes.base import PassContext
-from hlotool.passes.lookahead import seconds_when_compiled
+from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.regions import Region, find_regions
 from hlotool.passes.overdecompose.rewrite import rewrite
@@ -70,7 +70,7 @@ class Chooser:
 
     def _seconds_when_split(self, regions: Sequence[Region], chunks: int) -> float:
         original = self._flow.computation
-        scratch = original.module.copy(entry=original).entry
+        scratch = scratch_copy(original)
         twins = dict(zip(original.instructions, scratch.instructions, strict=True))
         plans = {twins[op]: plan for region in regions for op, plan in region.plans.items()}
         rewrite(Flow(scratch), plans, chunks)

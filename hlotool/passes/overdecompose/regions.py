@@ -137,7 +137,9 @@ def _rank(flow: Flow, region: Region) -> tuple[int, ...]:
     collectives = sum(op.shape.element_count for op in region.collectives)
     # Without a matmul to go by, the batch is taken to come first, as it does by convention.
     position = 0 if flops else region.seed[2].dimension
-    return flops, on_rows, collectives, -stalled, -position, elements
+    # A feed-forward layer's hidden dimension spans both matmuls, but neither their rows nor a collective.
+    is_plausible = bool(on_rows or collectives)
+    return is_plausible, flops, on_rows, collectives, -stalled, -position, elements
 
 
 def _is_batch_work(flow: Flow, region: Region, taken: set[Instruction]) -> bool:

@@ -1,0 +1,155 @@
+"""The pass on whole programs: equal results, the choice of the batch and of k, and the staggering."""
+
+import collections
+import itertools
+
+import networkx as nx
+import pytest
+
+import hlotool
+from hlotool.api.modelling import cost_model
+from hlotool.hlo import opcodes
+from hlotool.passes.decompose import DecomposeCollectives
+from hlotool.passes.manager import run_pass
+from hlotool.passes.overdecompose import OverDecompose
+
+V6E = {"chip": "v6e", "topology": "2x2"}
+
+
+@pytest.fixture
+def sample(samples):
+    return lambda name, stage="small.hlo": hlotool.load(samples / f"dumps/{name}.{stage}")
+
+
+def run(module, chosen, *, force=True, **machine):
+    return run_pass(module, chosen, lambda: cost_model(module, **V6E | machine), force=force)
+
+
+def collectives(module):
+    return collections.Counter(op.opcode for op in module.find(*opcodes.COLLECTIVE))
+
+
+def step_seconds(module):
+    return hlotool.estimate(hlotool.optimize(module, ["fusion", "schedule"], **V6E), **V6E).step_seconds
+
+
+@pytest.mark.parametrize(
+    ("name", "chunks"),
+    [
+        ("convnet", 2),
+        ("embedding", 3),
+        ("ffn_sequence_parallel", 3),
+        ("ffn_tensor_parallel", 4),
+        ("fp8_layer", 4),
+        ("mixture_of_experts", 3),
+        ("mlp", 4),
+        ("pipeline", 2),
+        ("transformer_fsdp", 3),
+        ("transformer_tensor_parallel", 2),
+    ],
+)
+def test_samples_give_equal_results(name, chunks, sample, assert_same_results):
+    before = sample(name)
+    after, report = run(before, OverDecompose(chunks=chunks))
+    assert report.changes
+    assert_same_results(before, after)
+
+
+@pytest.mark.parametrize(("seed", "devices", "chunks"), [(0, 2, 4), (1, 3, 2), (2, 4, 3), (3, 8, 2)])
+def test_random_programs_give_equal_results(seed, devices, chunks, random_program, assert_same_results):
+    before = random_program(seed, devices)
+    after, report = run(before, OverDecompose(chunks=chunks))
+    assert report.changes
+    assert_same_results(before, after)
+
+
+@pytest.mark.parametrize("form", ["unrolled", "rolled"])
+def test_splits_a_ring_of_permutes(form, sample, assert_same_results):
+    before = sample("ffn_sequence_parallel")
+    rings, _ = run(before, DecomposeCollectives(form=form))
+    after, _ = run(rings, OverDecompose(chunks=2))
+    assert collectives(after)["collective-permute"] > collectives(rings)["collective-permute"]
+    assert_same_results(before, after)
+
+
+def test_its_chunks_can_become_rings(sample, assert_same_results):
+    before = sample("ffn_sequence_parallel")
+    after, report = run(run(before, OverDecompose(chunks=2))[0], DecomposeCollectives())
+    assert report.changes
+    assert_same_results(before, after)
+
+
+def test_can_be_applied_twice(sample, assert_same_results):
+    before = sample("ffn_sequence_parallel")
+    after, _ = run(run(before, OverDecompose(chunks=2))[0], OverDecompose(chunks=2))
+    assert collectives(after) == {"all-gather": 4, "reduce-scatter": 4}
+    assert_same_results(before, after)
+
+
+@pytest.mark.parametrize("name", ["ffn_sequence_parallel", "embedding"])
+def test_golden(name, sample, hlo_golden):
+    # test_samples_give_equal_results runs these very modules.
+    hlo_golden(run(sample(name), OverDecompose(chunks=3))[0])
+
+
+@pytest.mark.parametrize("stage", ["partitioned.hlo.xz", "compiled.hlo.xz"])
+def test_finds_the_tokens_and_not_the_width(stage, sample):
+    after, _ = run(sample("ffn_tensor_parallel", stage), OverDecompose(chunks=4))
+    assert [op.shape.dims for op in after.find("all-reduce")] == [(16384 // 4, 4096)] * 7 * 4
+    assert len({op.attr("channel_id") for op in after.find("all-reduce")}) == 7 * 4
+
+
+def test_splits_inside_scanned_layers_but_not_their_stacked_activations(sample):
+    before = sample("transformer_tensor_parallel")
+    after, _ = run(before, OverDecompose(chunks=2))
+    bodies = [loop.callee("body") for loop in after.find("while")]
+    assert [len(body.find("all-reduce")) for body in bodies] == [2 * 2, 5 * 2]
+    assert not [op for body in bodies for op in body.find("slice") if op.shape.dims[:1] == (3,)]
+
+
+def test_experts_exchange_their_tokens_chunk_by_chunk(sample):
+    after, _ = run(sample("mixture_of_experts"), OverDecompose(chunks=2))
+    assert collectives(after) == {"all-to-all": 3 * 2, "all-reduce": 2}
+    assert not after.find("concatenate")
+
+
+def test_only_transfers_wait_for_one_another(sample):
+    after, _ = run(sample("ffn_tensor_parallel"), OverDecompose(chunks=2))
+    graph, sums = after.entry.graph, after.entry.find("all-reduce")
+    for earlier, later in itertools.pairwise(sums):
+        assert nx.has_path(graph, earlier, later)  # so XLA can't merge them
+        barrier = later.operands[0].operands[0]
+        matmul = barrier.operands[0].operands[0]
+        assert matmul.opcode == "dot"
+        assert not nx.has_path(graph, earlier, matmul)  # so it can run while `earlier` is in flight
+
+
+def test_picks_a_count_that_pays_and_reports_its_gain(sample):
+    before = sample("ffn_tensor_parallel", "partitioned.hlo.xz")
+    after, report = run(before, OverDecompose(), force=False)
+    gain = step_seconds(before) - step_seconds(after)
+    assert gain > 0
+    assert [remark.gain_seconds for remark in report.changes] == [pytest.approx(gain, rel=0.05)]
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "machine", "reason"),
+    [
+        ("ffn_tensor_parallel", "small.hlo", {}, "2 chunks would"),
+        ("ffn_tensor_parallel", "partitioned.hlo.xz", {"collectives": "blocking"}, "2 chunks would"),
+        ("mlp", "partitioned.hlo.xz", {}, "multiply its traffic"),
+    ],
+    ids=["latency-bound", "no overlap", "data parallel"],
+)
+def test_declines_where_it_does_not_pay(name, stage, machine, reason, sample):
+    before = sample(name, stage)
+    after, report = run(before, OverDecompose(), force=False, **machine)
+    assert after is before
+    assert len(report.refusals) == collectives(before).total()
+    assert reason in report.refusals[0].text
+
+
+@pytest.mark.parametrize("chunks", [1, 0, -2, 2.5, "2"])
+def test_refuses_a_count_that_makes_no_sense(chunks):
+    with pytest.raises(hlotool.HloError, match="can't split work into"):
+        OverDecompose(chunks=chunks)
