@@ -16,7 +16,8 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
     with gc_paused():
         verify(module)
         cost = cost_model(module, **options)
-        timed, notes = module, []
+        timed = module
+        notes: list[str] = []
         if not module.is_scheduled or cost.machine.collectives != "as-compiled":
             from hlotool.api.preparing import prepare  # a compiled dump needn't load the passes
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import TypedDict, Unpack
+from typing import TypedDict, TypeVar, Unpack
 
 from hlotool.costmodel import recorded
 from hlotool.costmodel.chip import Chip, load_chip
@@ -16,6 +17,8 @@ from hlotool.costmodel.machine import Machine, resolve_machine, vmem_limit_bytes
 from hlotool.costmodel.model import CostModel
 from hlotool.costmodel.placement import infer_mesh
 from hlotool.hlo import HloError, Instruction, Module, opcodes, stages
+
+_Value = TypeVar("_Value")
 
 
 class MachineOptions(TypedDict, total=False):
@@ -54,52 +57,63 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
 
 def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | None]:
     """The machine, and the VMEM limit that the module was compiled under if that can be told."""
-    hints = dict(module.hints)
-    chip = options.get("chip") or hints.get("chip")
-    on_its_own_chip = "chip" not in hints or load_chip(chip or "").name == hints["chip"]
-    if not on_its_own_chip:
-        hints = {key: value for key, value in hints.items() if key in ("slices", "mesh")}
+    hints = _hints(module, options.get("chip"))
     stated, used = recorded.vmem_figures(module) if module.is_scheduled else (None, 0)
     compiled_limit = stated or (vmem_limit_bytes(hints["vmem_limit"]) if "vmem_limit" in hints else None)
-    devices = stages.device_count(module)
     hinted_slices = int(hints["slices"]) if hints.get("slices", "").isdecimal() else None
-    slices = options.get("slices")
+    named_slices = recorded.slice_count(module)
     chosen = MachineOptions(
-        chip=chip,
+        chip=_first(options.get("chip"), hints.get("chip")),
         topology=options.get("topology"),
-        slices=(hinted_slices or recorded.slice_count(module)) if slices is None else slices,
+        slices=_first(options.get("slices"), hinted_slices, named_slices),
         mesh=options.get("mesh"),
-        vmem_limit=compiled_limit if options.get("vmem_limit") is None else options.get("vmem_limit"),
+        vmem_limit=_first(options.get("vmem_limit"), compiled_limit),
         collectives=options.get("collectives") or "as-compiled",
     )
-    machine = resolve_machine(devices, **chosen)
-    # A dump folder describes the whole machine, of which the module may use only a part.
-    for hint in (MachineOptions(topology=hints.get("topology")), MachineOptions(mesh=hints.get("mesh"))):
-        if all(value and not chosen.get(key) for key, value in hint.items()):
-            try:
-                machine, chosen = resolve_machine(devices, **(chosen | hint)), chosen | hint
-            except HloError:
-                continue
-    notes = list(machine.assumptions)
+    devices = stages.device_count(module)
+    machine = _resolve(devices, chosen, hints)
+    chip = machine.chip
+    if compiled_limit is None and 0 < used <= chip.default_vmem_limit_bytes:
+        compiled_limit = chip.default_vmem_limit_bytes
     if chosen["vmem_limit"] is None and used > machine.vmem_limit:
-        machine = replace(machine, vmem_limit=min(used, machine.chip.core_vmem_bytes))
-    elif chosen["vmem_limit"] is None and module.is_scheduled and not used and module.find("fusion"):
-        notes.append(
-            f"The dump doesn't record its scoped VMEM limit, so the default of {machine.vmem_limit >> 20} MiB "
-            "is assumed: use --vmem-limit."
-        )
-    if compiled_limit is None and 0 < used <= machine.chip.default_vmem_limit_bytes:
-        compiled_limit = machine.chip.default_vmem_limit_bytes
+        limit = min(used, chip.core_vmem_bytes)
+        note = f"The scoped VMEM limit is taken to be {limit >> 20} MiB, the most that a matmul uses."
+        machine = _assuming(replace(machine, vmem_limit=limit), note)
+    elif chosen["vmem_limit"] is None and module.is_scheduled and not used and module.find("convolution"):
+        note = f"The dump has no scoped VMEM limit, so {machine.vmem_limit >> 20} MiB is assumed: use --vmem-limit."
+        machine = _assuming(machine, note)
     if machine.mesh is None and (mesh := infer_mesh(module, machine.slice_devices)):
-        machine = replace(machine, mesh=mesh)
-        notes.append(
-            f"The mesh is taken to be {','.join(map(str, mesh))}, from the replica groups: see --mesh."
-        )
-    if machine.slices > 1 and devices == machine.slice_devices and not recorded.slice_count(module):
-        notes.append("The module sends nothing between slices, so each is timed as if it ran alone.")
-    return replace(machine, assumptions=tuple(notes)), compiled_limit and min(
-        compiled_limit, machine.chip.core_vmem_bytes
-    )
+        note = f"The mesh is taken to be {','.join(map(str, mesh))}, from the replica groups: see --mesh."
+        machine = _assuming(replace(machine, mesh=mesh), note)
+    if machine.slices > 1 and devices == machine.slice_devices and not named_slices:
+        machine = _assuming(machine, "The module sends nothing between slices, so each is timed alone.")
+    return machine, compiled_limit and min(compiled_limit, chip.core_vmem_bytes)
+
+
+def _hints(module: Module, chip: str | os.PathLike[str] | Chip | None) -> dict[str, str]:
+    """On another chip than the dump's own, its topology and VMEM limit no longer apply."""
+    if chip is None or module.hints.get("chip") in (None, load_chip(chip).name):
+        return module.hints
+    return {key: value for key, value in module.hints.items() if key in ("slices", "mesh")}
+
+
+def _resolve(devices: int, chosen: MachineOptions, hints: Mapping[str, str]) -> Machine:
+    """A dump folder describes a whole machine, so a hint is dropped if the module uses only a part."""
+    machine = resolve_machine(devices, **chosen)
+    for hint in (MachineOptions(topology=hints.get("topology")), MachineOptions(mesh=hints.get("mesh"))):
+        if all(value and chosen.get(key) is None for key, value in hint.items()):
+            with suppress(HloError):
+                machine = resolve_machine(devices, **(chosen | hint))
+                chosen = chosen | hint
+    return machine
+
+
+def _first(*values: _Value | None) -> _Value | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _assuming(machine: Machine, sentence: str) -> Machine:
+    return replace(machine, assumptions=(*machine.assumptions, sentence))
 
 
 def _trip_counts(module: Module, given: Mapping[str, int]) -> dict[str, int]:
@@ -148,7 +162,7 @@ class _Kernels:
 
     def __call__(self, call: Instruction) -> KernelWork:
         if _kernel_key(call) not in self._counted:
-            from hlotool.xla.kernels import read_kernel  # loads jaxlib
+            from hlotool.xla.kernels import read_kernel
 
             works = kernel_works(call.computation.module, read_kernel, options=self._options)
             for other, work in works.items():

@@ -68,7 +68,10 @@ class OpCost:
 
     transfer: Transfer | None = None
     role: str = ""
-    """The "start", "step" or "done" of an asynchronous transfer. Otherwise any transfer blocks."""
+    """The "start", "step" or "done" of an asynchronous transfer. Otherwise any transfer blocks.
+
+    A prefetch across programs is "ahead": each step makes it for the next, so nothing waits for it.
+    """
     chain: Hashable = None
     """What ties the parts of a transfer together, where the done doesn't read the start itself."""
 

@@ -33,6 +33,7 @@ class Machine:
     vmem_limit: int
     collectives: str
     chip_is_assumed: bool = False
+    vmem_limit_is_assumed: bool = False
     assumptions: tuple[str, ...] = ()
 
     @property
@@ -142,6 +143,7 @@ def resolve_machine(
         vmem_limit=min(limit, spec.core_vmem_bytes),
         collectives=collectives,
         chip_is_assumed=chip is None,
+        vmem_limit_is_assumed=vmem_limit is None,
         assumptions=tuple(notes),
     )
 
@@ -186,7 +188,7 @@ def _topology(topology: str | Sequence[int], chip: Chip) -> tuple[int, ...]:
     if math.prod(sides[rank:]) > 1:
         example = topology_text(default_topology(min(math.prod(sides), chip.pod_chips), rank))
         raise HloError(
-            f"{chip.name} is wired in {rank} dimensions, so {topology_text(sides)} isn't one of its topologies",
+            f"{chip.name} is wired in {rank} dimensions, so it has no topology {topology_text(sides)}",
             hint=f"Try --topology {example}, or another --chip.",
         )
     if math.prod(sides) > chip.pod_chips:

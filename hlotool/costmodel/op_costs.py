@@ -104,6 +104,8 @@ class OpCosts:
         uses_host = any(access.shape.memory_space == layouts.HOST for access in work.accesses)
         if (is_start or uses_host) and offload.is_copy(region) and not offload.is_on_sparsecore(instruction):
             transfer = offload.copy_transfer(work, self._core, machine)
+            if instruction.attr("cross_program_prefetch_index"):
+                role = "ahead"
             return OpCost.of_transfer(transfer, role) if transfer else FREE
         return self._core.cost(work, self._compiler_tiles(instruction) if work.matmuls else None)
 

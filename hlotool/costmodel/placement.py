@@ -42,7 +42,7 @@ def places(machine: Machine) -> Sequence[Place]:
 def _places(chip: str, sides: tuple[int, ...], mesh: tuple[int, ...]) -> Sequence[Place]:
     count = math.prod(sides)
     ring = _RINGS.get((chip, count))
-    if chip in ("v5e", "v6e") and count == 16 and max(mesh) < count:
+    if chip in ("v5e", "v6e") and count == 16 and (sides[0] != 4 or max(mesh) < count):
         ring = None
     if chip == "7x" and max(sides[:2]) > 2:
         ring = None
@@ -73,13 +73,13 @@ def _whole_axes(sides: tuple[int, ...], mesh: tuple[int, ...]) -> list[tuple[int
 
 
 def _split_axes(sides: tuple[int, ...], mesh: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Each mesh axis, last first, takes factors: of whole axes if it can, then of unshared ones."""
+    """Each mesh axis, last first, takes factors: of whole axes if it can, then of those already split."""
     left, factors = sides, []
 
     def merit(taken: tuple[int, ...]) -> tuple[object, ...]:
         whole = [n for n, side in zip(taken, sides, strict=True) if n == side > 1]
-        unshared = [n for n, side, rest in zip(taken, sides, left, strict=True) if rest == side]
-        return math.prod(whole), len(whole), math.prod(unshared), sum(n > 1 for n in taken), taken
+        begun = [n for n, side, rest in zip(taken, sides, left, strict=True) if rest < side]
+        return math.prod(whole), len(whole), math.prod(begun), taken
 
     for size in reversed(mesh):
         taken = max(_factorings(size, left), key=merit)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 
 from hlotool.hlo import Module
 
@@ -11,25 +10,23 @@ _SCOPED = re.compile(
     r'"(used_)?scoped_memory_configs":\[\{"memory_space":"?1"?,"offset":"?\d+"?,"size":"?(\d{1,12})'
 )
 _SLICE_LIST = re.compile(r'_xla_megascale_target="\{([\d,:]{1,4000})\}x')
-_FUSIONS_EXAMINED = 400
+_LEAST_LIMIT = 1 << 20
 
 
 def vmem_figures(module: Module) -> tuple[int | None, int]:
-    """The scoped VMEM limit if most fusions state it, and the most that any fusion says it uses."""
-    limits: Counter[int] = Counter()
-    used = 0
-    fusions = [
-        fusion for computation in module.control_computations() for fusion in computation.find("fusion")
-    ]
-    examined = fusions[:: len(fusions) // _FUSIONS_EXAMINED + 1]
-    for fusion in examined:
-        for is_use, size in _SCOPED.findall(fusion.attr("backend_config") or ""):
-            if not is_use:
-                limits[int(size)] += 1
-            elif fusion.mentions("convolution_algorithm_config"):
-                used = max(used, int(size))
-    limit, count = limits.most_common(1)[0] if limits else (0, 0)
-    return limit if 2 * count > len(examined) and limit >= 1 << 20 else None, used
+    """The scoped VMEM limit if its fusions state it, and the most that a matmul says it uses.
+
+    The compiler gives simple fusions only a part of the limit, so the limit is the largest stated.
+    """
+    limit = used = 0
+    for computation in module.control_computations():
+        for fusion in computation.find("fusion"):
+            for is_use, size in _SCOPED.findall(fusion.attr("backend_config") or ""):
+                if not is_use:
+                    limit = max(limit, int(size))
+                elif fusion.mentions("convolution_algorithm_config"):
+                    used = max(used, int(size))
+    return limit if limit >= _LEAST_LIMIT else None, used
 
 
 def slice_count(module: Module) -> int | None:

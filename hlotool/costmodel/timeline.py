@@ -121,7 +121,8 @@ class _Run:
             instruction, transfer, transfer.seconds, cost.chain if transfer.driver == "fused" else None
         )
         self._flights[flight] = cost
-        self._started[instruction if cost.chain is None else cost.chain] = flight
+        if cost.role != "ahead":
+            self._started[instruction if cost.chain is None else cost.chain] = flight
         self._engines.issue(flight)
         if not cost.role or transfer.driver == "blocking":
             self._wait(flight)

@@ -20,6 +20,7 @@ _PLAIN_LINE = re.compile(
     r"\(([^()\n]*+)\)((?:, [^\n]*+)?)(?<!,)(?=\n(?: +[%\w][\w.\-]*+ [=%\w]|\}))"
 )
 _INDEX_COMMENT = re.compile(r"/\*index=\d+\*/")
+_PARAMETER_NUMBER = re.compile(r"[0-9]{1,9}")
 _ROOT = re.compile(r"ROOT\s+(?!=)")
 _OPCODE_CALL = re.compile(r"(?!b\()[a-z][a-z0-9\-]*\s*\(")
 _TUPLE_INDEX = re.compile(r"#(\d{1,9})")
@@ -92,7 +93,9 @@ class BodyParser:
             try:
                 shape = shapes.get(shape_text) or shapes.setdefault(shape_text, shape_from_text(shape_text))
                 if opcode == "parameter":
-                    payload = str(int(arguments))
+                    payload = arguments
+                    if not _PARAMETER_NUMBER.fullmatch(payload):
+                        break
                 elif opcode == "constant":
                     payload = arguments
                     if not payload or payload.count("{") != payload.count("}"):
@@ -101,7 +104,7 @@ class BodyParser:
                     if "/" in arguments:
                         arguments = _INDEX_COMMENT.sub("", arguments)
                     operands = tuple([by_name[used] for used in arguments.replace("%", "").split(", ")])
-            except (KeyError, ValueError, SyntaxFault):
+            except (KeyError, SyntaxFault):
                 break
             line += 1
             instruction = by_name[name] = Instruction(
@@ -162,7 +165,7 @@ class BodyParser:
         if opcode in ("parameter", "constant"):
             cursor.position = start
             payload = cursor.bracketed().strip()
-            if opcode == "parameter" and not re.fullmatch(r"[0-9]{1,9}", payload):
+            if opcode == "parameter" and not _PARAMETER_NUMBER.fullmatch(payload):
                 raise SyntaxFault("a parameter needs its number", start + 1)
             if not payload:
                 raise SyntaxFault("a constant needs its value", start + 1)
@@ -258,6 +261,7 @@ def _needs_care(opcode: str, attributes: str) -> bool:
     """Whether a line's attributes go on below, are damaged, or hold instructions or control edges."""
     return bool(attributes) and (
         attributes.count("{") != attributes.count("}")
+        or (attributes.count('"') % 2 == 1 and '\\"' not in attributes)
         or _CONTROL in attributes
         or (opcode not in opcodes.NEVER_CALLS and " = " in attributes)
     )

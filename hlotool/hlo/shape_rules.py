@@ -270,6 +270,7 @@ def _sort(op: Instruction, *shapes: Shape) -> Shape:
 
 def _reduced(op: Instruction, shapes: Sequence[Shape], dims: tuple[int, ...]) -> Shape:
     _require(len(shapes) % 2 == 0, "it needs one initial value for each input")
+    _require(op.attr("to_apply") is not None, "it needs a reducer, in to_apply")
     return _one_or_tuple([Shape(initial.dtype, dims) for initial in shapes[len(shapes) // 2 :]])
 
 

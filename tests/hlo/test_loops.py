@@ -1,0 +1,83 @@
+import itertools
+import operator
+
+import pytest
+
+from hlotool.hlo import parse, verify
+from hlotool.hlo.loops import TripCounts
+from hlotool.hlo.sources import source_location
+
+STATE = "(s32[], s32[])"
+
+
+def loop(start, direction, limit, step, *, update="add(i, step)", bound="s32[] constant({})", carry="n"):
+    return f"""HloModule m
+cond {{
+  s = {STATE} parameter(0)
+  i = s32[] get-tuple-element(s), index=0
+  n = s32[] get-tuple-element(s), index=1
+  ROOT t = pred[] compare(i, n), direction={direction}
+}}
+body {{
+  s = {STATE} parameter(0)
+  i = s32[] get-tuple-element(s), index=0
+  n = s32[] get-tuple-element(s), index=1
+  step = s32[] constant({step})
+  next = s32[] {update}
+  less = s32[] subtract(n, step)
+  ROOT r = {STATE} tuple(next, {carry})
+}}
+ENTRY e {{
+  first = s32[] constant({start})
+  copied = s32[] copy(first)
+  limit = {bound.format(limit)}
+  state = {STATE} tuple(copied, limit)
+  ROOT w = {STATE} while(state), condition=cond, body=body
+}}"""
+
+
+def trips(text):
+    module = parse(text)
+    verify(module)
+    return TripCounts(module).of(module.find("while")[0])
+
+
+@pytest.mark.parametrize("direction", ["LT", "LE", "GT", "GE", "NE", "EQ"])
+def test_counts_match_running_the_loop(direction):
+    holds = getattr(operator, direction.lower())
+    for start, limit, step in itertools.product([-3, 1, 8], [1, 7], [-2, 0, 1, 3]):
+        ran = next((n for n in range(100) if not holds(start + n * step, limit)), None)
+        assert trips(loop(start, direction, limit, step)) == ran, (start, limit, step)
+
+
+def test_both_sides_may_move():
+    assert trips(loop(0, "LT", 10, 1, carry="less")) == 5
+
+
+def test_unknown_counts():
+    assert trips(loop(0, "LT", 0, 1, bound="s32[] parameter({})")) is None
+    assert trips(loop(1, "LT", 64, 2, update="multiply(i, step)")) is None
+    assert trips(loop(0, "LE", 2**31 - 1, 1)) is None  # the counter wraps around
+
+
+def test_a_bound_is_followed_out_through_a_call():
+    inner = loop(0, "LT", 0, 1, bound="s32[] parameter({})").replace("ENTRY e", "inner")
+    assert trips(f"{inner}\nENTRY e {{ n = s32[] constant(9) c = {STATE} call(n), to_apply=inner }}") == 9
+
+
+def test_a_recorded_count_is_used():
+    text = loop(0, "LT", 0, 1, bound="s32[] parameter({})")
+    assert trips(text.replace("body=body", 'body=body, backend_config={"known_trip_count":{"n":"6"}}')) == 6
+
+
+@pytest.mark.parametrize("name", ["scan_counted_once.hlo", "scan_counted_once.pre.hlo"])
+def test_a_scan_before_and_after_compiling(faults, name):
+    assert trips((faults / name).read_text()) == 12
+
+
+def test_source_locations_from_tables_and_from_metadata(forms):
+    fusion = parse((forms / "plain.hlo").read_text()).entry.root
+    found = source_location(fusion)
+    assert (str(found), found.function) == ("forms.py:6", "tiny")
+    old = parse('a = f32[] parameter(0), metadata={source_file="/x/y.py" source_line=3}').entry.root
+    assert str(source_location(old)) == "y.py:3"
