@@ -6,6 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hlotool.advice.plan import plan as plan
+    from hlotool.advice.diff import diff as diff
     from hlotool.api.comparing import compare as compare
     from hlotool.api.dumping import dump as dump
     from hlotool.api.dumping import dump_script as dump_script
@@ -40,6 +42,7 @@ _HOMES = {
     "Shape": "hlotool.hlo",
     "compare": "hlotool.api.comparing",
     "check_equivalence": "hlotool.api.equivalence",
+    "diff": "hlotool.advice.diff",
     "dump": "hlotool.api.dumping",
     "dump_script": "hlotool.api.dumping",
     "estimate": "hlotool.api.estimating",
@@ -48,6 +51,7 @@ _HOMES = {
     "load": "hlotool.api.loading",
     "optimize": "hlotool.api.optimizing",
     "parse": "hlotool.api.loading",
+    "plan": "hlotool.advice.plan",
     "run_passes": "hlotool.api.optimizing",
 }
 

@@ -48,7 +48,7 @@ def dump(
     job = _Job(stage, partitioner, machine_options, dict(compiler_options or {}), timeout, _ignore)
     from hlotool.xla.lowering import lower_function  # imports JAX
 
-    program = lower_function(function, args, kwargs or {}, _target(job.any_machine()))
+    program = lower_function(function, args, kwargs or {}, target_of(job.any_machine()))
     return job.text(program, job.machine(program.devices))
 
 
@@ -83,10 +83,18 @@ def dump_script(
     for assumption in machine.assumptions:
         log(f"note: {assumption}")
     choice = None if module is None else str(module)
-    captured = capture(path, args, _target(machine), choice=choice, on_output=log, timeout=timeout)
+    captured = capture(path, args, target_of(machine), choice=choice, on_output=log, timeout=timeout)
     for note in captured.notes:
         log(f"note: {note}")
     return job.text(captured.program, machine)
+
+
+def program_text(
+    program: Program, stage: str, machine: Mapping[str, Any], partition: Callable[..., str]
+) -> str:
+    """The dump of a program that is lowered already. `partition` stands in for `stages.partitioned_text`."""
+    job = _Job(stage, "cpu", dict(machine), {}, None, _ignore, partition)
+    return job.text(program, job.machine(program.devices))
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,7 @@ class _Job:
     compiler_options: dict[str, Any]
     timeout: float | None
     log: Callable[[str], None]
+    partition: Callable[..., str] = stages.partitioned_text
 
     def __post_init__(self) -> None:
         for name, known in (("stage", STAGES), ("partitioner", PARTITIONERS)):
@@ -124,7 +133,7 @@ class _Job:
 
     def text(self, program: Program, machine: Machine) -> str:
         machine = self._fit(program, machine)
-        tpu = _target(machine)
+        tpu = target_of(machine)
         options = self._flags(machine) | self.compiler_options
         if self.stage == "lowered":
             text = stages.lowered_text(program, timeout=self.timeout)
@@ -132,7 +141,7 @@ class _Job:
             self.log(
                 f"Partitioning {program.name} with the {self.partitioner.upper()} compiler's partitioner"
             )
-            text = stages.partitioned_text(
+            text = self.partition(
                 program, options, tpu=tpu if self.needs_libtpu else None, timeout=self.timeout
             )
         else:
@@ -188,7 +197,7 @@ def _devices_for(script: Path, mesh: str | None, slices: int | None) -> int:
     return requested_devices(script) or _DEFAULT_DEVICES * (slices or 1)
 
 
-def _target(machine: Machine) -> Target:
+def target_of(machine: Machine) -> Target:
     return Target(machine.chip.name, tuple(machine.topology), machine.slices, machine.devices)
 
 

@@ -16,8 +16,10 @@ from hlotool.hlo.errors import HloError
 _COMMANDS = [
     "analyze",
     "compare",
+    "diff",
     "dump",
     "opt",
+    "plan",
 ]
 
 

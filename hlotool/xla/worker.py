@@ -68,29 +68,17 @@ def run_in_child(
     with tempfile.TemporaryDirectory(prefix="hlotool-") as name:
         folder = Path(name)
         (folder / "request").write_bytes(pickle.dumps((function, args)))
-        child = _Child(folder, child_environment(devices) | dict(environment or {}), on_output)
+        child = Child(folder, child_environment(devices) | dict(environment or {}), on_output)
         try:
             early = child.wait(timeout, until)
         finally:
             child.stop()
         if early is not None:
             return early
-        if (folder / "reply").exists():
-            outcome, value = pickle.loads((folder / "reply").read_bytes())
-            if outcome == "returned":
-                return value
-            if outcome == "refused":
-                raise value
-            error = ChildError(f"{doing} failed: {_shorten(value)}", hint=hint)
-        elif child.timed_out:
-            error = ChildError(f"XLA was still {doing} after {timeout:g} s, and was stopped", hint=hint)
-        else:
-            error = ChildError(f"XLA crashed while {doing}: {child.cause_of_death()}", hint=hint)
-        error.log, error.timed_out = child.log_tail(), child.timed_out
-        raise error
+        return child.result(doing, timeout, hint)
 
 
-class _Child:
+class Child:
     """The process, and the file that takes its output: a pipe could fill up and block it."""
 
     def __init__(
@@ -119,6 +107,24 @@ class _Child:
                 self.timed_out = True
                 return None
             time.sleep(_POLL_SECONDS)
+
+    def result(self, doing: str, timeout: float | None, hint: str | None) -> Any:
+        """Takes the reply, or says why there is none."""
+        reply = self._log.with_name("reply")
+        if reply.exists():
+            outcome, value = pickle.loads(reply.read_bytes())
+            reply.unlink()
+            if outcome == "returned":
+                return value
+            if outcome == "refused":
+                raise value
+            error = ChildError(f"{doing} failed: {_shorten(value)}", hint=hint)
+        elif self.timed_out:
+            error = ChildError(f"XLA was still {doing} after {timeout:g} s, and was stopped", hint=hint)
+        else:
+            error = ChildError(f"XLA crashed while {doing}: {self.cause_of_death()}", hint=hint)
+        error.log, error.timed_out = self.log_tail(), self.timed_out
+        raise error
 
     def stop(self) -> None:
         self._process.kill()
@@ -160,9 +166,17 @@ def _serve(name: str, parent: int) -> None:
     """The child's side."""
     folder = Path(name)
     _forbid_core_dumps()
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=exit_with, args=(parent,), daemon=True).start()
+    answer(folder)
+    os._exit(0)  # XLA's threads can take seconds to wind down, or never do
+
+
+def answer(folder: Path) -> None:
+    """Takes the request in `folder`, and leaves its reply there."""
     try:
-        function, args = pickle.loads((folder / "request").read_bytes())
+        request = (folder / "request").read_bytes()
+        (folder / "request").unlink()
+        function, args = pickle.loads(request)
         if isinstance(function, str):
             module, _, attribute = function.partition(":")
             function = getattr(importlib.import_module(module), attribute)
@@ -174,7 +188,6 @@ def _serve(name: str, parent: int) -> None:
         reply = pickle.dumps(("raised", f"{type(error).__name__}: {error}"))
     (folder / "draft").write_bytes(reply)
     (folder / "draft").replace(folder / "reply")
-    os._exit(0)  # XLA's threads can take seconds to wind down, or never do
 
 
 def _forbid_core_dumps() -> None:
@@ -184,7 +197,7 @@ def _forbid_core_dumps() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _exit_with(parent: int) -> None:
+def exit_with(parent: int) -> None:
     """A compile can take minutes and many gigabytes: don't outlive a parent that was killed."""
     if os.name != "posix":
         return  # elsewhere a launcher may stand between the two

@@ -1,0 +1,146 @@
+"""Orders the trials by throughput, and says why each loses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from hlotool.advice.plan.results import Entry, Figures, Trial
+from hlotool.advice.plan.space import Candidate
+from hlotool.costmodel.machine import Machine
+
+_NETWORK = ("ici", "dcn")
+_COSTS = {
+    "sparsecore": "waiting for SparseCores",
+    "dma": "waiting for prefetches",
+    "pcie": "waiting for the host",
+}
+# Vector-bound and HBM-bound ops change places at a small change of shape, which explains nothing.
+_OTHER_OPS = "vector and HBM-bound ops"
+_SECOND_CAUSE = 0.4  # of the first, to be worth naming
+_MORE_FLOPS = 1.02
+_MEMORY_DOUBT = 0.15
+
+
+def rank(
+    candidates: Sequence[Candidate], trials: Sequence[Trial], compiled: Mapping[int, Trial], machine: Machine
+) -> tuple[list[Entry], list[Entry]]:
+    """Those that fit, best first, and the rest.
+
+    Compiled candidates come first: they were the best, and the two stages' figures don't err alike.
+    """
+    before = [_entry(candidate, trial, machine) for candidate, trial in zip(candidates, trials, strict=True)]
+    entries = [_after_compile(entry, compiled.get(n), machine) for n, entry in enumerate(before)]
+    fitting = [n for n, entry in enumerate(entries) if entry.status == "ranked"]
+    fitting.sort(key=lambda n: (_figures(entries[n]).stage != "compiled", _cost(entries[n])))
+    ranked = []
+    for place, n in enumerate(fitting, 1):
+        entry, reasons = entries[n], [entries[n].reason]
+        if place > 1:
+            alike = entries if _figures(entry).stage == "compiled" else before
+            reasons.insert(0, why_slower(entry, alike[fitting[0]]))
+        tied = [p for p, other in enumerate(fitting, 1) if _tied(entry, entries[other])]
+        ties = (tied[0], tied[-1]) if len(tied) > 1 else None
+        ranked.append(replace(entry, rank=place, tied_with=ties, reason="; ".join(filter(None, reasons))))
+    dropped = [entry for entry in entries if entry.status != "ranked"]
+    return ranked, sorted(dropped, key=lambda entry: entry.figures.peak_hbm_bytes if entry.figures else 0)
+
+
+def notes(ranked: Sequence[Entry], dropped: Sequence[Entry], machine: Machine) -> Iterator[str]:
+    """What to know before acting on the ranking."""
+    yield from machine.assumptions
+    if not ranked:
+        return
+    best = _figures(ranked[0])
+    close = [
+        entry
+        for entry in dropped
+        if entry.figures and entry.figures.peak_hbm_bytes <= machine.hbm_bytes * (1 + _MEMORY_DOUBT)
+    ]
+    if faster := [entry for entry in close if _cost(entry) < _cost(ranked[0])]:
+        yield (
+            f"{min(faster, key=_cost).candidate} would be faster, and misses HBM by under "
+            f"{_MEMORY_DOUBT:.0%}. The TPU compiler may fit it, by recomputing more."
+        )
+    if best.stage != "compiled" and best.peak_hbm_bytes > machine.hbm_bytes * (1 - _MEMORY_DOUBT):
+        yield f"The best is within {_MEMORY_DOUBT:.0%} of filling HBM: check that it fits with --compile."
+    if lost := sum(entry.status in ("failed", "timed-out") for entry in dropped):
+        yield f"{lost} failed or timed out, and might have won. The next search tries them again."
+    for reason in dict.fromkeys(reason for entry in ranked for reason in _figures(entry).unmodelled):
+        yield f"Some times leave out what is not modelled: {reason}"
+    if any(_figures(entry).stage != "compiled" for entry in ranked):
+        yield "Layouts that aren't compiled come from XLA's CPU partitioner, whose choices can differ."
+    yield from best.assumptions
+
+
+def why_slower(loser: Entry, winner: Entry) -> str:
+    """The largest differences in time for a token, each as a share of the winner's time."""
+    theirs, ours = _parts(winner), _parts(loser)
+    extra = {name: (seconds - theirs.get(name, 0)) / _cost(winner) for name, seconds in ours.items()}
+    causes = sorted(extra, key=lambda name: -extra[name])[:2]
+    if _cost(loser) <= _cost(winner) * 1.0005:
+        return "as fast" if _cost(loser) >= _cost(winner) / 1.0005 else "faster before the best was compiled"
+    causes = [name for name in causes if extra[name] >= _SECOND_CAUSE * extra[causes[0]]]
+    return ", ".join(f"{_percent(extra[name])} {_cause(name, loser, winner)}" for name in causes)
+
+
+def _percent(share: float) -> str:
+    return f"{share:+.0%}" if share >= 0.0095 else f"{share:+.1%}"
+
+
+def _cause(name: str, loser: Entry, winner: Entry) -> str:
+    if name == "network":
+        theirs, ours = _figures(winner).waits, _figures(loser).waits
+        worst = max(ours, key=lambda what: ours[what] / loser.tokens - theirs.get(what, 0) / winner.tokens)
+        return f"waiting, most for {worst}"
+    if name == "mxu":
+        flops = _figures(winner).matmul_flops / winner.tokens
+        ratio = _figures(loser).matmul_flops / loser.tokens / flops if flops else 0
+        return f"matmuls: {ratio:.2f}x the FLOPs a token" if ratio > _MORE_FLOPS else "less efficient matmuls"
+    return _COSTS.get(name, name)
+
+
+def _parts(entry: Entry) -> dict[str, float]:
+    """Seconds for a token."""
+    figures = _figures(entry)
+    parts = {"network": sum(figures.waits.values()) / entry.tokens} if figures.waits else {}
+    for resource, seconds in figures.breakdown.items():
+        if resource not in _NETWORK:
+            name = _OTHER_OPS if resource in ("vpu", "hbm") else resource
+            parts[name] = parts.get(name, 0) + seconds / entry.tokens
+    return parts
+
+
+def _entry(candidate: Candidate, trial: Trial, machine: Machine) -> Entry:
+    status, reason = "ranked" if trial.status == "timed" else trial.status, trial.reason
+    if trial.figures and trial.figures.peak_hbm_bytes > machine.hbm_bytes:
+        need, has = trial.figures.peak_hbm_bytes / 2**30, machine.hbm_bytes / 2**30
+        status, reason = "too-large", f"needs {need:,.1f} GiB of HBM, and has {has:,.1f}"
+    return Entry(
+        candidate=candidate, status=status, reason=reason, tokens=trial.tokens, figures=trial.figures
+    )
+
+
+def _after_compile(entry: Entry, compiled: Trial | None, machine: Machine) -> Entry:
+    """A compile that fails may be this computer's fault, so the first estimate stands."""
+    if compiled is None:
+        return entry
+    if compiled.status in ("failed", "timed-out"):
+        return replace(entry, reason=f"not compiled: {compiled.reason}")
+    return _entry(entry.candidate, compiled, machine)
+
+
+def _tied(one: Entry, other: Entry) -> bool:
+    """Whether the slower's likely range reaches the faster's estimate."""
+    faster, slower = sorted((one, other), key=_cost)
+    alike = _figures(one).stage == _figures(other).stage
+    return alike and _figures(slower).step_seconds_range[0] / slower.tokens <= _cost(faster)
+
+
+def _cost(entry: Entry) -> float:
+    return _figures(entry).step_seconds / entry.tokens
+
+
+def _figures(entry: Entry) -> Figures:
+    assert entry.figures is not None
+    return entry.figures

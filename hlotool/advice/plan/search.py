@@ -1,0 +1,168 @@
+"""Takes candidates through the user's function and the workers, and saves each as it finishes."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hlotool.advice.plan.journal import Journal, Record
+from hlotool.advice.plan.results import Trial
+from hlotool.advice.plan.space import Candidate
+from hlotool.advice.plan.timing import Job
+from hlotool.advice.plan.workers import Workers
+from hlotool.api.planning import Builder, ChildError, Traced, toolchain
+from hlotool.costmodel.machine import Machine
+from hlotool.hlo.errors import HloError
+
+_HEARTBEAT_SECONDS = 30
+_OUT_OF_HBM = re.compile(r"RESOURCE_EXHAUSTED.*?\bhbm\b", re.IGNORECASE | re.DOTALL)
+_HBM_USED = re.compile(r"Used (\S+) of (\S+) hbm")
+
+
+@dataclass
+class Search:
+    builder: Builder
+    workers: Workers
+    journal: Journal
+    machine: Machine
+    machine_options: dict[str, Any]
+    jobs: int
+    dumps: Path | None
+    log: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self._threads = ThreadPoolExecutor(self.jobs)
+        self._code = self.builder.fingerprint
+        self._settings = repr((self.machine_options, sorted(toolchain().items())))
+
+    def close(self) -> None:
+        self.builder.close()
+        self._threads.shutdown(cancel_futures=True)
+
+    def run(self, candidates: Sequence[Candidate], stage: str, timeout: float | None) -> list[Trial]:
+        trials = {n: trial for n, c in enumerate(candidates) if (trial := self._saved(c, stage))}
+        if trials:
+            self.log(f"{len(trials)} of {len(candidates)} were saved by an earlier search")
+        waiting = {n: candidate for n, candidate in enumerate(candidates) if n not in trials}
+        for number, trial in self._finish(waiting, stage, timeout):
+            trials[number] = trial
+            self.log(f"[{len(trials)}/{len(candidates)}] {candidates[number]}: {_outcome(trial)}")
+        return [trials[number] for number in range(len(candidates))]
+
+    def _finish(
+        self, candidates: dict[int, Candidate], stage: str, timeout: float | None
+    ) -> Iterator[tuple[int, Trial]]:
+        """Each candidate is traced here, then timed by a worker. No more start than cores are free."""
+        waiting, started = deque(candidates), time.monotonic()
+        running: dict[Future[Any], tuple[int, Traced | None]] = {}
+        while waiting or running:
+            busy = sum(traced is None or self.workers.local for _, traced in running.values())
+            for _ in range(min(len(waiting), self.jobs - busy)):
+                number = waiting.popleft()
+                running[self._trace(candidates[number], timeout)] = number, None
+            done = wait(running, _HEARTBEAT_SECONDS, FIRST_COMPLETED).done
+            if not done:
+                self.log(f"  {len(running)} under way, {time.monotonic() - started:.0f} s so far")
+            for future in done:
+                number, traced = running.pop(future)
+                candidate = candidates[number]
+                trial = _failure(future, timeout)
+                if trial is None and traced is None:
+                    traced = future.result()
+                    if (trial := self._known(candidate, stage, traced)) is None:
+                        running[self._time(candidate, stage, traced, timeout)] = number, traced
+                        continue
+                elif trial is None:
+                    trial = self._timed(candidate, stage, *future.result())
+                yield number, self._save(candidate, stage, trial, traced)
+
+    def _trace(self, candidate: Candidate, timeout: float | None) -> Future[Traced]:
+        placed = candidate.placed_on(self.machine)
+        return self._threads.submit(self.builder.trace, placed, candidate.mesh, candidate.choices, timeout)
+
+    def _time(self, candidate: Candidate, stage: str, traced: Traced, timeout: float | None) -> Future[Any]:
+        assert traced.program is not None
+        job = Job(candidate, traced.program, stage, self.machine_options, self.dumps is not None)
+        return self.workers.submit(job, timeout)
+
+    def _timed(self, candidate: Candidate, stage: str, figures: Any, text: str | None) -> Trial:
+        if text is not None and (path := self._dump_path(candidate, stage)):
+            try:
+                path.write_bytes(text.encode("utf-8", "surrogateescape"))
+            except OSError as error:
+                self.log(f"note: can't write {path}: {error.strerror}")
+        if not figures.step_seconds:
+            return Trial(status="failed", reason="the step does no work: it must return what it computes")
+        return Trial(status="timed", figures=figures)
+
+    def _saved(self, candidate: Candidate, stage: str) -> Trial | None:
+        """A saved trial, if neither the code nor anything that it read has changed."""
+        for record in self._records(candidate, stage):
+            if record.code == self._code and self.builder.unchanged(record.reads):
+                return record.trial
+        return None
+
+    def _known(self, candidate: Candidate, stage: str, traced: Traced) -> Trial | None:
+        """A refusal, or the saved trial of the same program: an edit needn't change every candidate."""
+        if traced.refusal is not None:
+            return Trial(status="refused", reason=traced.refusal)
+        return next((r.trial for r in self._records(candidate, stage) if r.digest == traced.digest), None)
+
+    def _records(self, candidate: Candidate, stage: str) -> list[Record]:
+        path = self._dump_path(candidate, stage)
+        records = self.journal.find(self._key(candidate, stage))
+        return [record for record in records if not (path and record.trial.figures) or path.exists()]
+
+    def _save(self, candidate: Candidate, stage: str, trial: Trial, traced: Traced | None) -> Trial:
+        """Failures aren't saved. They may be the computer's, and the next search tries them again."""
+        if traced is None or trial.status in ("failed", "timed-out"):
+            return trial
+        if trial.figures:
+            assumptions = tuple(dict.fromkeys(trial.figures.assumptions + traced.notes))
+            trial = replace(trial, figures=replace(trial.figures, assumptions=assumptions))
+        trial = replace(trial, tokens=traced.tokens)
+        self.journal.add(Record(self._key(candidate, stage), trial, self._code, traced.reads, traced.digest))
+        return trial
+
+    def _key(self, candidate: Candidate, stage: str) -> str:
+        return hashlib.sha256(f"{self._settings} {stage} {candidate!r}".encode()).hexdigest()
+
+    def _dump_path(self, candidate: Candidate, stage: str) -> Path | None:
+        return self.dumps / dump_name(candidate, stage) if self.dumps else None
+
+
+def dump_name(candidate: Candidate, stage: str) -> str:
+    name = re.sub(r"[^\w=.]+", "-", str(candidate), flags=re.ASCII).strip("-")
+    if len(name) > 200:
+        name = f"{name[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return f"{name}.{stage}.hlo"
+
+
+def _failure(future: Future[Any], timeout: float | None) -> Trial | None:
+    try:
+        future.result()
+    except HloError as error:
+        if isinstance(error, ChildError) and error.timed_out:
+            return Trial(status="timed-out", reason=f"stopped after {timeout:g} s")
+        if _OUT_OF_HBM.search(error.message):
+            used = _HBM_USED.search(error.message)
+            need = f": it needs {used[1]} of {used[2]}" if used else ""
+            return Trial(status="too-large", reason=f"the TPU compiler ran out of HBM{need}")
+        return Trial(status="failed", reason=error.message.partition("\n")[0])
+    except Exception as error:  # a cluster has its own ways to lose a job
+        return Trial(status="failed", reason=f"{type(error).__name__}: {error}")
+    return None
+
+
+def _outcome(trial: Trial) -> str:
+    if trial.figures is None:
+        return f"{trial.status.replace('-', ' ')}: {trial.reason}"
+    rate, memory = trial.tokens / trial.figures.step_seconds, trial.figures.peak_hbm_bytes / 2**30
+    return f"{rate:,.0f} tokens/s in {memory:.3g} GiB"

@@ -1,0 +1,121 @@
+"""A ranking of layouts on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from hlotool.advice.plan.results import Entry, Plan
+from hlotool.report.terminal import heading, render
+from hlotool.report.units import bytes_text, printable, seconds_text
+
+_DROPPED = {
+    "too-large": "Don't fit in HBM",
+    "refused": "Refused",
+    "failed": "Failed",
+    "timed-out": "Timed out",
+}
+_MOST_RANKED = 12
+_MOST_DROPPED = 4
+
+
+def plan_text(plan: Plan, *, full: bool = False, width: int = 120, colour: bool = False) -> str:
+    """With `full`, no list is cut short."""
+    parts = [*_summary(plan), *_ranking(plan, full), *_dropped(plan, full), *_notes(plan)]
+    return render(parts, width=width, colour=colour)
+
+
+def _summary(plan: Plan) -> Iterator[RenderableType]:
+    machine, count = plan.machine, len(plan.ranked) + len(plan.dropped)
+    fixed = "".join(f" {name}={label}" for name, label in plan.fixed_choices.items())
+    title = f"{machine}, {machine.devices} devices{',' * bool(fixed)}{fixed}"
+    yield Text(printable(f"{title}: {len(plan.ranked)} of {count} candidates ranked"), style="bold")
+    if plan.best is None:
+        yield Text("No candidate can run.", style="bold red")
+        return
+    table = Table.grid(padding=(0, 2))
+    table.add_row("Best", Text(_name(plan.best, plan), style="bold cyan"))
+    table.add_row("Its mesh", printable(_mesh_call(plan.best, plan)))
+    if plan.best.tied_with:
+        last = plan.best.tied_with[1]
+        others = "2 is" if last == 2 else f"2 to {last} are"
+        compiled = plan.best.figures and plan.best.figures.stage == "compiled"
+        remedy = "Only the hardware can settle it." if compiled else "--compile N narrows it."
+        table.add_row("Too close", f"{others} closer to it than the model's error. {remedy}")
+    yield table
+
+
+def _mesh_call(entry: Entry, plan: Plan) -> str:
+    """`jax.make_mesh` refuses several slices, and axes that don't follow the torus's."""
+    candidate = entry.candidate
+    within = candidate.placed_on(plan.machine).mesh
+    if plan.machine.slices == 1:
+        devices = f"create_device_mesh({within}"
+    else:
+        across = tuple(candidate.across_slices.get(axis, 1) for axis in candidate.mesh)
+        devices = f"create_hybrid_device_mesh({within}, {across}"
+    return f"Mesh(mesh_utils.{devices}, allow_split_physical_axes=True), {tuple(candidate.mesh)})"
+
+
+def _ranking(plan: Plan, full: bool) -> Iterator[RenderableType]:
+    if not plan.ranked:
+        return
+    shown = plan.ranked if full else plan.ranked[:_MOST_RANKED]
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    table.add_column("#", justify="right", no_wrap=True)
+    table.add_column("Candidate", overflow="fold")
+    for title in ("tokens/s", "step", "HBM", "ties"):
+        table.add_column(title, justify="right", no_wrap=True)
+    table.add_column("Where a token loses time to the best", overflow="fold")
+    for entry in shown:
+        assert entry.figures is not None and entry.tokens_per_second is not None
+        rate = entry.tokens_per_second
+        table.add_row(
+            str(entry.rank),
+            _name(entry, plan) + " (compiled)" * (entry.figures.stage == "compiled"),
+            f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
+            seconds_text(entry.figures.step_seconds),
+            bytes_text(entry.figures.peak_hbm_bytes),
+            "{}-{}".format(*entry.tied_with) if entry.tied_with else "",
+            printable(entry.reason),
+        )
+    yield Text()
+    yield table
+    if len(shown) < len(plan.ranked):
+        yield f"{len(plan.ranked) - len(shown)} more: see them with --all."
+
+
+def _dropped(plan: Plan, full: bool) -> Iterator[RenderableType]:
+    for status, title in _DROPPED.items():
+        entries = [entry for entry in plan.dropped if entry.status == status]
+        names: dict[str, list[str]] = {}
+        for entry in entries:
+            names.setdefault(entry.reason, []).append(_name(entry, plan))
+        table = Table.grid(padding=(0, 2))
+        for reason, found in list(names.items())[: None if full else _MOST_DROPPED]:
+            more = f" and {len(found) - 1} more" * (len(found) > 1)
+            table.add_row("\n".join(found) if full else found[0] + more, printable(reason))
+        if entries:
+            yield heading(f"{title} ({len(entries)})")
+            yield table
+        if table.row_count < len(names):
+            yield "See the rest with --all."
+
+
+def _notes(plan: Plan) -> Iterator[RenderableType]:
+    notes = list(plan.notes)
+    if any("(dcn)" in str(e.candidate) or "(chip)" in str(e.candidate) for e in plan.ranked + plan.dropped):
+        notes.insert(0, "An axis marked (dcn) crosses slices. One marked (chip) joins a chip's two devices.")
+    if notes:
+        table = Table.grid(padding=(0, 1))
+        for note in notes:
+            table.add_row("-", printable(note))
+        yield heading("Notes")
+        yield table
+
+
+def _name(entry: Entry, plan: Plan) -> str:
+    return printable(entry.candidate.name(plan.fixed_choices))
