@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from hlotool.advice.findings import findings
 from hlotool.api.budgets import take_budget
 from hlotool.api.estimating import estimate
 from hlotool.api.loading import load
@@ -16,6 +17,8 @@ from hlotool.cli.budgets import budget_options, enforce
 from hlotool.cli.options import machine_options, module_option, program_options
 from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.hlo import Module
+from hlotool.report.html import estimate_html
+from hlotool.report.perfetto import estimate_trace
 from hlotool.report.terminal import estimate_text
 
 
@@ -26,7 +29,14 @@ from hlotool.report.terminal import estimate_text
 @machine_options
 @program_options
 @click.option("--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet.")
-@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json", "html", "perfetto"]),
+    default="text",
+    show_default=True,
+    help="html is a page for a browser, and perfetto a trace for Perfetto: write them with -o.",
+)
 @click.option("--top", type=click.IntRange(min=0), default=8, metavar="N", help="How many ops to list.")
 @click.option("--all", "full", is_flag=True, help="Cut no list of notes short.")
 @budget_options
@@ -49,6 +59,10 @@ def command(
     result = estimate(_module(dump, sample, choice), **options)
     if form == "json":
         text = json.dumps(result.to_dict(), indent=1) + "\n"
+    elif form == "html":
+        text = estimate_html(result, findings(result))
+    elif form == "perfetto":
+        text = estimate_trace(result)
     else:
         text = estimate_text(result, top=top, full=full, **terminal_style(output))
     write_result(text, output)

@@ -1,0 +1,44 @@
+"""`hlotool diff`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hlotool.advice.diff import diff
+from hlotool.api.loading import load
+from hlotool.cli.options import machine_options, module_option, program_options
+from hlotool.cli.output import output_option, terminal_style, write_result
+from hlotool.report.diff import diff_text
+
+
+@click.command("diff")
+@click.argument("before", metavar="A")
+@click.argument("after", metavar="B")
+@module_option
+@machine_options
+@program_options
+@click.option("--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet.")
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option(
+    "--top", type=click.IntRange(min=0), default=10, show_default=True, help="Changes to list; 0 for all."
+)
+@output_option
+def command(
+    before: str, after: str, choice: str | None, form: str, top: int, output: Path | None, **options: Any
+) -> None:
+    """Show what changed from dump A to dump B, and what it costs.
+
+    Ops are matched by structure and source, not by name. Either dump may be - for standard input.
+    """
+    if before == after == "-":
+        raise click.UsageError("Only one of A and B can be standard input.")
+    result = diff(load(before, module=choice), load(after, module=choice), **options)
+    if form == "json":
+        text = json.dumps(result.to_dict(), indent=1) + "\n"
+    else:
+        text = diff_text(result, top=top or None, **terminal_style(output))
+    write_result(text, output)

@@ -1,0 +1,32 @@
+// Figures as people read them, as in report/units.py.
+
+function threeFigures(value) {
+  return Math.abs(value) >= 99.95 ? countText(value) : value.toPrecision(3);
+}
+
+function countText(value) {
+  return Math.round(value).toLocaleString("en-US");
+}
+
+const TIME_UNITS = [[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"], [1e-9, "ns"]];
+const BYTE_UNITS = [[2 ** 40, "TiB"], [2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"]];
+const FLOP_UNITS = [[1e18, "EFLOP"], [1e15, "PFLOP"], [1e12, "TFLOP"], [1e9, "GFLOP"], [1e6, "MFLOP"], [1e3, "kFLOP"]];
+
+function unitFor(value, units) {
+  return units.find(([size]) => Math.abs(value) >= size * 0.9995);
+}
+
+function scaled(value, units, smallest) {
+  const unit = unitFor(value, units);
+  return unit ? `${threeFigures(value / unit[0])} ${unit[1]}` : `${countText(value)} ${smallest}`;
+}
+
+const secondsText = (seconds) => scaled(seconds, TIME_UNITS, seconds ? "ns" : "s");
+const bytesText = (bytes) => scaled(bytes, BYTE_UNITS, "B");
+const flopsText = (flops) => scaled(flops, FLOP_UNITS, "FLOP");
+const percentText = (fraction) => `${(100 * fraction).toFixed(1)}%`;
+const shareText = (seconds) => percentText(seconds / (summary.seconds || 1));
+const plural = (count, noun) => `${countText(count)} ${noun}${count === 1 ? "" : "s"}`;
+const fileAndLine = (source) => source.split(/[/\\]/).at(-1);
+const bareShape = (shape) => shape.replace(/\{[^}]*\}|\/\*.*?\*\//g, "");
+const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}\u2026` : text);
