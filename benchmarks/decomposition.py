@@ -58,8 +58,8 @@ def feed_forward_table() -> Iterator[str]:
 
 
 def steps_table(shared: Path) -> Iterator[str]:
-    yield "Real training steps. Times are CPU seconds; `analyze` is loading and estimating, without start-up.\n"
-    yield "| step | analyze, s | pass, s | ratio | rings that pay | rings if forced |\n|---|---|---|---|---|---|"
+    yield "Real training steps, in CPU seconds. `analyze` is loading and estimating, without start-up.\n"
+    yield "| step | analyze | pass | ratio | rings that pay | rings if forced |\n|---|---|---|---|---|---|"
     for path in sorted(shared.glob("data/steps/*/after_spmd.hlo.xz")):
         case = json.loads((path.parent / "case.json").read_text())
         machine = {"chip": case["chip"], "topology": case["topology"]}
@@ -69,7 +69,8 @@ def steps_table(shared: Path) -> Iterator[str]:
         analyze = time.process_time() - started
         to_dataflow(module)
         (seconds, paying), (_, forced) = (_run(module.copy(), machine, force) for force in (False, True))
-        yield f"| {path.parent.name} | {analyze:.2f} | {seconds:.2f} | {seconds / analyze:.1f} | {paying} | {forced} |"
+        times = f"{analyze:.2f} | {seconds:.2f} | {seconds / analyze:.1f}"
+        yield f"| {path.parent.name} | {times} | {paying} | {forced} |"
 
 
 def _run(module: Module, machine: dict[str, str], force: bool) -> tuple[float, int]:

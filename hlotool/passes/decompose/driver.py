@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from hlotool.hlo import Computation, Instruction
+from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.passes.decompose.combined import detach
 from hlotool.passes.decompose.find import Finder
 from hlotool.passes.decompose.gather import GatherRing
@@ -49,6 +50,7 @@ class Driver:
 
     def run(self, allowed: Container[Label] | None = None) -> Driver:
         """Leaves alone, without a word, what is not `allowed`."""
+        old_loops = set(self._computation.find("while"))
         for collective in self._computation.find(*COLLECTIVES):
             self._admit(collective, allowed)
         for gather in self._waiting("all-gather"):
@@ -57,6 +59,10 @@ class Driver:
             self._try(reduction, allowed)
         for gather in self._waiting("all-gather"):
             self._try(gather, allowed)
+        if self.rewrites:  # a ring that only adds its blocks never asks which one it holds
+            loops = [loop for loop in self._computation.find("while") if loop not in old_loops]
+            for computation in (self._computation, *(loop.callee("body") for loop in loops)):
+                remove_dead_instructions(computation)
         return self
 
     def _admit(self, collective: Instruction, allowed: Container[Label] | None) -> None:

@@ -87,7 +87,13 @@ class GatherRing:
             # A later reduction can overlap the last step of two gathers; a later gather, the first of one.
             if number != (site.blocks - 1 if len(site.collectives) > 1 else 0):
                 self.settled += [values[dot] for dot in site.dots]
-        return state
+        return state | self._fence(scope, state)
+
+    def _fence(self, scope: Scope, state: State) -> State:
+        """Ends a step. Without it, XLA may run the transfers back to back, and the matmuls after them."""
+        arriving = {key: value for key, value in state.items() if value.opcode == "collective-permute"}
+        results = {key: value for key, value in state.items() if key[0] in self._site.axis}
+        return scope.hold_together(arriving | results) if arriving else {}
 
     def _deliver(
         self, scope: Scope, piece: Piece, output: Instruction, value: Instruction, part: int, state: State

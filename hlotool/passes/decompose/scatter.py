@@ -42,13 +42,13 @@ class ScatterRing:
             values = Piece(scope, self._site, self._lanes, block, lane).compute({})
             term = values[self._total]
             if before:
-                received = scope.permute(before[lane], self._route.rings[0].pairs((direction,)))
+                received = scope.permute(before[lane,], self._route.rings[0].pairs((direction,)))
                 # Fused with the add, the matmul would wait for the very transfer that it is to hide.
                 term = scope.convert(scope.op("opt-barrier", term), self._plan.wire_dtype)
-                state[lane] = scope.op("add", received, term)
+                state[lane,] = scope.op("add", received, term)
                 self.settled += [values[dot] for dot in self._site.dots]
             else:
-                state[lane] = scope.convert(term, self._plan.wire_dtype)
+                state[lane,] = scope.convert(term, self._plan.wire_dtype)
         return state
 
     def _shared(self, own: Instruction) -> Instruction:

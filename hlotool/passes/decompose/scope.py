@@ -8,7 +8,7 @@ from hlotool.hlo import Builder, Computation, Instruction, Shape
 from hlotool.hlo.groups import Groups
 
 Index = Instruction | int
-State = dict[Hashable, Instruction]
+State = dict[tuple[object, ...], Instruction]
 """What one step of a ring hands to the next."""
 Step = Callable[["Scope", int, State], State]
 """Emits the step whose number is the scope's `counter`, if it has one, plus the given integer."""
@@ -119,6 +119,11 @@ class Scope(Builder):
         return self.op("collective-permute", x, channel_id=self.new_channel(), source_target_pairs=pairs)
 
     # Steps
+
+    def hold_together(self, state: State) -> State:
+        """The same values, none of which can be read until all are ready."""
+        barrier = self.op("opt-barrier", self.op("tuple", *state.values()))
+        return {key: self.element(barrier, index) for index, key in enumerate(state)}
 
     def unroll(self, steps: range, step: Step, state: State) -> State:
         for number in steps:
