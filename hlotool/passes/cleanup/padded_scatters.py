@@ -1,0 +1,127 @@
+"""Undoes the TPU compiler's padding of a reduce-scatter, which hides it from the matmul before it.
+
+The compiler pads the scattered dimension to suit its tiles. Each device is then left with rows that
+belong to its neighbour, and a permute and a slice put that right:
+
+    part = bf16[4128,8] reduce-scatter(pad(x))             mine = bf16[4096,8] reduce-scatter(x)
+    edge = bf16[96,8] collective-permute(slice(part))
+    mine = bf16[4096,8] dynamic-slice(concatenate(edge, part), offset, 0)
+
+The rows are followed for every device, and must be just those that the plain form gives it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hlotool.hlo import Builder, Instruction, Module
+from hlotool.hlo.attributes import padding, slice_bounds
+from hlotool.hlo.groups import device_groups
+from hlotool.passes.base import PassContext
+from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from hlotool.passes.cleanup.effects import main_computations
+from hlotool.passes.cleanup.sweep import sweep
+from hlotool.passes.per_device import PerDevice
+
+_MOVES_ROWS = ("collective-permute", "concatenate", "dynamic-slice", "slice")
+
+
+class _Run(NamedTuple):
+    """Consecutive rows of one group's sum. Rows that nobody sent have no group."""
+
+    group: int | None
+    start: int
+    stop: int
+
+
+class _SomethingElse(Exception):
+    pass
+
+
+def unpad_reduce_scatters(module: Module, context: PassContext | None = None) -> None:
+    if not any(scatter.operands[0].opcode == "pad" for scatter in module.find("reduce-scatter")):
+        return
+    devices = PerDevice(module)
+
+    def rewrite(last: Instruction) -> Instruction | None:
+        scatter = _padded_source(last) if last.opcode == "dynamic-slice" else None
+        if scatter is None or not _Rows(scatter, devices).are_unpadded_shards(last):
+            return None
+        if context:
+            context.changed(scatter, "lost its padding, and the permute that made up for it")
+        return Builder(last.computation).clone(scatter, scatter.operands[0].operands[:1], shape=last.shape)
+
+    for computation in main_computations(module):
+        if sweep(computation, rewrite):
+            remove_dead_instructions(computation)
+
+
+def _padded_source(value: Instruction) -> Instruction | None:
+    while value.opcode in _MOVES_ROWS:
+        value = value.operands[0]
+    is_padded = value.opcode == "reduce-scatter" and value.operands[0].opcode == "pad"
+    return value if is_padded and not value.shape.is_tuple and not value.control_predecessors else None
+
+
+class _Rows:
+    def __init__(self, scatter: Instruction, devices: PerDevice) -> None:
+        self._scatter, self._devices, self._along = scatter, devices, scatter.ints("dimensions")[0]
+        self._groups = device_groups(scatter)
+        self._places = {d: (g, i) for g, group in enumerate(self._groups) for i, d in enumerate(group)}
+
+    def are_unpadded_shards(self, value: Instruction) -> bool:
+        pad, size = self._scatter.operands[0], value.shape.dims[self._along]
+        whole = value.shape.with_dim(self._along, size * len(self._groups[0]))
+        if pad.operands[0].shape.dims != whole.dims or any(low or inner for low, _, inner in padding(pad)):
+            return False
+        try:
+            return all(
+                _joined(self._of(value, device)) == [_Run(group, index * size, (index + 1) * size)]
+                for device, (group, index) in self._places.items()
+            )
+        except (_SomethingElse, LookupError):
+            return False
+
+    def _of(self, value: Instruction, device: int) -> list[_Run]:
+        along, whole = self._along, self._scatter.shape
+        if value.shape.with_dim(along, 0).dims != whole.with_dim(along, 0).dims:
+            raise _SomethingElse
+        size = value.shape.dims[along]
+        if value is self._scatter:
+            group, index = self._places[device]
+            return [_Run(group, index * size, (index + 1) * size)]
+        if value.opcode == "concatenate":
+            return [run for part in value.operands for run in self._of(part, device)]
+        if value.opcode == "collective-permute" and len(value.operands) == 1:
+            sender = next((source for source, target in device_groups(value) if target == device), None)
+            return [_Run(None, 0, size)] if sender is None else self._of(value.operands[0], sender)
+        start = self._start(value, device)
+        return _taken(self._of(value.operands[0], device), start, start + size)
+
+    def _start(self, part: Instruction, device: int) -> int:
+        along = self._along
+        if part.opcode == "slice" and slice_bounds(part)[along][2] == 1:
+            return slice_bounds(part)[along][0]
+        if part.opcode == "dynamic-slice" and (offsets := self._devices.values(part.operands[1 + along])):
+            return min(max(offsets[device], 0), part.operands[0].shape.dims[along] - part.shape.dims[along])
+        raise _SomethingElse
+
+
+def _taken(runs: list[_Run], start: int, stop: int) -> list[_Run]:
+    taken, at = [], 0
+    for run in runs:
+        low, high = max(start - at, 0), min(stop - at, run.stop - run.start)
+        if low < high:
+            taken.append(_Run(run.group, run.start + low, run.start + high))
+        at += run.stop - run.start
+    return taken
+
+
+def _joined(runs: list[_Run]) -> list[_Run]:
+    joined = runs[:1]
+    for run in runs[1:]:
+        if (run.group, run.start) == (joined[-1].group, joined[-1].stop):
+            joined[-1] = joined[-1]._replace(stop=run.stop)
+        else:
+            joined.append(run)
+    return joined
