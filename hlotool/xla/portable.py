@@ -31,6 +31,7 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
     _rewrite(module, lambda i: _call(Builder(i.computation), i, i.shape) if i.opcode == "fusion" else None)
     if not keep_structure:
         _rewrite(module, _without_async)
+    _rewrite(module, _uncombined)
     _rewrite(module, lambda i: spell_out_bitcast(i) if i.opcode == "bitcast" else None)
     for instruction in module.instructions():
         _drop_compiler_notes(instruction)
@@ -61,6 +62,17 @@ def _rewrite(module: Module, rule: Callable[[Instruction], Instruction | None]) 
     for instruction in list(module.instructions()):
         if replacement := rule(instruction):
             instruction.computation.replace(instruction, replacement)
+
+
+def _uncombined(collective: Instruction) -> Instruction | None:
+    """A collective for each operand: one with several doesn't survive the way through StableHLO."""
+    if collective.opcode not in _HAVE_GLOBAL_IDS or not collective.shape.is_tuple:
+        return None
+    b, members = (
+        Builder(collective.computation),
+        zip(collective.operands, collective.shape.elements, strict=True),
+    )
+    return b.op("tuple", *[b.clone(collective, [operand], shape=shape) for operand, shape in members])
 
 
 def _declare_devices(module: Module) -> int:
