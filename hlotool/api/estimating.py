@@ -18,7 +18,11 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
         cost = cost_model(module, **options)
         timed = module
         notes: list[str] = []
-        if not module.is_scheduled or cost.machine.collectives != "as-compiled":
+        if (
+            not module.is_scheduled
+            or "scheduler" in module.hints
+            or cost.machine.collectives != "as-compiled"
+        ):
             from hlotool.api.preparing import prepare  # a compiled dump needn't load the passes
 
             timed, notes = prepare(module, cost, as_is=as_is)

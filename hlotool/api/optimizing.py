@@ -133,6 +133,8 @@ class _Session:
                 dump = partial(_dump, dump_to, number, name_of(chosen)) if dump_to else None
                 step = run_pass(source, chosen, lambda: self.cost, force=self._force, dump=dump)
                 self._steps.append((source, chosen, step))
+                if step[0].is_scheduled and not source.is_scheduled:
+                    step[0].hints["scheduler"] = "hlotool"  # so that it isn't taken for the compiler's work
                 if chosen.needs_dataflow and step[1].changed:
                     self._keep_machine(step[0])
             outcome = _Outcome((*outcome.modules, step[0]), (*outcome.reports, step[1]))
@@ -147,7 +149,7 @@ class _Session:
             result.hints["vmem_limit"] = f"{before.vmem_limit >> 10}KiB"
 
     def seconds(self, module: Module, *, as_is: bool = False) -> float:
-        key = module, as_is or module.is_scheduled
+        key = module, as_is
         if key not in self._seconds:
             self._seconds[key] = estimate(module, as_is=as_is, **self._options).step_seconds
         return self._seconds[key]
@@ -181,8 +183,8 @@ def _never_worse(
         return best, []
     kept = ", ".join(report.name for report in best.reports if report.changed)
     return best, [
-        f"The whole default pipeline was modelled at {seconds(whole):.4g} s a step, against {bar:.4g} s for the "
-        f"input, so {f'only {kept} ran' if kept else 'the module is left as it was'}. Name the passes to run them anyway."
+        f"The whole default pipeline was modelled at {seconds(whole):.4g} s a step, and the input at "
+        f"{bar:.4g} s. " + (f"Only {kept} ran." if kept else "The module is left as it was.")
     ]
 
 

@@ -6,7 +6,7 @@ from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module, parse, stages
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.passes.base import PassContext
-from hlotool.passes.imitation import imitate_compiler
+from hlotool.passes.imitation import imitate_compiler, imitate_precision
 from hlotool.passes.schedule import Schedule
 
 
@@ -15,7 +15,8 @@ def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
     ready, notes = partitioned(module)
     mode = cost.machine.collectives
     compiles = not as_is and not ready.is_scheduled
-    if not compiles and mode == "as-compiled":
+    is_ours = not as_is and ready.is_scheduled and "scheduler" in ready.hints
+    if not compiles and not is_ours and mode == "as-compiled":
         return ready, notes
     with gc_paused():
         ready = ready.copy() if ready is module else ready
@@ -26,9 +27,12 @@ def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
                 "--as-is times it as written."
             )
             notes += imitate_compiler(ready, context)
-        else:
+        elif is_ours:  # the compiler has yet to choose its types, as it had for the module that it came from
+            notes += imitate_precision(ready)
+        if not compiles and mode != "as-compiled":
             notes.append(f"The module was scheduled again, for {mode} collectives.")
-        Schedule(like_xla=True).run(ready, context)
+        if compiles or mode != "as-compiled":
+            Schedule(like_xla=True).run(ready, context)
     return ready, notes
 
 

@@ -22,8 +22,9 @@ from hlotool.hlo import Module
     multiple=True,
     metavar="NAME,NAME",
     help="fusion, decompose-collectives, over-decompose, schedule; a clean-up (cleanup, cse, dce, inline, "
-    "reduce-scatter, simplify, unfuse); your own, as FILE.py:NAME or MODULE:NAME; or none, to only parse and "
-    "print. Options go in parentheses: 'schedule(memory_limit=16GiB)'. Without it, the default pipeline runs.",
+    "reduce-scatter, simplify, unfuse); your own, as FILE.py:NAME or MODULE:NAME; or none, to only parse "
+    "and print. Options go in parentheses: 'schedule(memory_limit=16GiB)'. Without it, the default "
+    "pipeline runs.",
 )
 @click.option("--force", is_flag=True, help="Rewrite wherever it is legal, whether or not it pays.")
 @click.option("--verify", is_flag=True, help="Run both modules on CPU devices. Exit 1 unless they agree.")

@@ -8,7 +8,9 @@ from __future__ import annotations
 from hlotool.hlo import Module
 from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup import clean_up, form_reduce_scatters
+from hlotool.passes.cleanup.layouts import is_laid_out
 from hlotool.passes.fusion import Fusion
+from hlotool.passes.narrowing import narrow_matmul_operands
 
 
 def imitate_compiler(module: Module, context: PassContext) -> list[str]:
@@ -21,4 +23,13 @@ def imitate_compiler(module: Module, context: PassContext) -> list[str]:
             f"{assumed[0]}. They are assumed to be in device order, which makes each a reduce-scatter."
         )
     Fusion(cleanup=False).run(module, context)
-    return notes
+    return notes + imitate_precision(module)
+
+
+def imitate_precision(module: Module) -> list[str]:
+    if is_laid_out(module) or not (count := narrow_matmul_operands(module)):
+        return []
+    return [
+        f"{count} f32 arrays that only default-precision matmuls read are taken to be stored and sent as "
+        "bf16, as the TPU compiler would."
+    ]

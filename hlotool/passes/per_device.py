@@ -64,7 +64,7 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
 
 
 class PerDevice:
-    """Devices are numbered as `device_groups` numbers them. It remembers answers: don't keep it over edits."""
+    """Devices are numbered as `device_groups` numbers them. It remembers its answers."""
 
     def __init__(self, module: Module) -> None:
         self._replicas = module.replica_count
@@ -100,6 +100,7 @@ class PerDevice:
             return _table(instruction) * len(devices)
         if opcode == "dynamic-slice":
             return self._look_up(instruction, depth)
+        rule: Callable[..., int] | None
         if opcode == "compare":
             rule = _COMPARISONS.get(instruction.attr("direction") or "")
         else:

@@ -9,10 +9,13 @@ from hlotool.hlo import Module
 from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.passes.cleanup.inlining import inline_calls
+from hlotool.passes.cleanup.padded_scatters import unpad_reduce_scatters
 from hlotool.passes.cleanup.reduce_scatters import form_reduce_scatters
 from hlotool.passes.cleanup.simplify import simplify
+from hlotool.passes.cleanup.sinking import sink_broadcasts
 from hlotool.passes.cleanup.subexpressions import merge_common_subexpressions
 from hlotool.passes.cleanup.synchronous import make_synchronous
+from hlotool.passes.cleanup.traffic import shrink_collectives
 from hlotool.passes.cleanup.unfuse import unfuse
 
 __all__ = [
@@ -31,7 +34,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class CleanUp(Pass):
-    """Inline, simplify, merge repeats, form reduce-scatters and remove dead code."""
+    """All the clean-ups but `unfuse`, as XLA runs them before it fuses."""
 
     name: ClassVar[str] = "cleanup"
 
@@ -44,8 +47,11 @@ def clean_up(module: Module, context: PassContext | None = None, *, merge_collec
     remove_dead_code(module, context)
     inline_calls(module, context)
     simplify(module, context)
+    sink_broadcasts(module, context)
     merge_common_subexpressions(module, context, collectives=merge_collectives)
     form_reduce_scatters(module, context)
+    if merge_collectives:
+        shrink_collectives(module, context)
     module.remove_unused_computations()
 
 
@@ -53,5 +59,6 @@ def to_dataflow(module: Module, context: PassContext | None = None) -> None:
     """Leaves any partitioned or compiled module unfused, unscheduled and synchronous, with dots."""
     make_synchronous(module)
     unfuse(module, context)
-    # Two matmuls that each gather for themselves can each be decomposed.
+    # Two matmuls that each have a collective of their own can each be decomposed.
     clean_up(module, context, merge_collectives=False)
+    unpad_reduce_scatters(module, context)

@@ -1,7 +1,7 @@
 """Spells a bitcast out as reshapes and transposes, which mean the same under any layout.
 
 A layout cuts an element's index into digits, and gives each digit a stride in memory. A bitcast reads the
-same memory under other digits. Mostly the two sides are tiled alike, and only the order of dimensions matters.
+same memory under other digits. Mostly the two sides are tiled alike, and only the dimensions' order matters.
 """
 
 from __future__ import annotations

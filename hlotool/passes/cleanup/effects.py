@@ -48,8 +48,9 @@ def ordered_by_hand(computation: Computation) -> set[Instruction]:
 
 
 def touches_host(instruction: Instruction) -> bool:
-    values = (instruction, *instruction.operands)
-    return any(leaf.memory_space == HOST_MEMORY for value in values for leaf in value.shape.leaves())
+    shapes = [value.shape for value in (instruction, *instruction.operands)]
+    shapes += [leaf for shape in shapes if shape.elements for leaf in shape.leaves()]
+    return HOST_MEMORY in [shape.memory_space for shape in shapes]
 
 
 def main_computations(module: Module) -> list[Computation]:

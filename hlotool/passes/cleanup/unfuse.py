@@ -48,10 +48,7 @@ def unfuse(module: Module, context: PassContext | None = None) -> None:
         _drop_schedule(module)
     elif not is_compiled and not module.find("fusion", "bitcast"):
         return
-    for computation in main_computations(module):
-        sweep(computation, _without_prefetch)
-        sweep(computation, _direct_bitcast)
-    remove_dead_code(module)
+    remove_prefetches(module)
     # Bitcasts go before fusions, while each still has the operand whose layout it reads.
     for computation in _fused_or_main(module):
         sweep(computation, lambda i: _without_bitcast(i, context) if i.opcode == "bitcast" else None)
@@ -63,6 +60,13 @@ def unfuse(module: Module, context: PassContext | None = None) -> None:
         sweep(computation, _as_before_compiling)
     drop_layouts(module)
     simplify(module)
+    remove_dead_code(module)
+
+
+def remove_prefetches(module: Module) -> None:
+    for computation in main_computations(module):
+        sweep(computation, _without_prefetch)
+        sweep(computation, _direct_bitcast)
     remove_dead_code(module)
 
 

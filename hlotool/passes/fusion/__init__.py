@@ -10,8 +10,8 @@ barriers, scalar arithmetic, fusions that are already there, and either end of a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from hlotool.hlo import Computation, HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
@@ -22,10 +22,8 @@ from hlotool.passes.fusion.emit import emit
 from hlotool.passes.fusion.groups import Group, Plan
 from hlotool.passes.fusion.loops import plan_loops
 from hlotool.passes.fusion.merging import Limits, Merger
+from hlotool.passes.fusion.prices import Prices
 from hlotool.passes.fusion.rules import Weight
-
-if TYPE_CHECKING:
-    from hlotool.costmodel.model import CostModel
 
 __all__ = ["Fusion"]
 
@@ -58,10 +56,10 @@ class Fusion(Pass):
         with gc_paused():
             if self.cleanup and not module.is_scheduled:
                 clean_up(module, context)
+            prices = Prices(context.cost)
             for computation in main_computations(module):
-                plan, merger = _loops_that_fit(computation, context.cost, limits)
-                merger.run()
-                gains = _gains(plan, merger, context.cost) if context.is_heard else {}
+                plan, merger = _planned(computation, prices, limits)
+                gains = _gains(plan, merger, prices) if context.is_heard else {}
                 for group, reason in merger.refusals.items():
                     if group in plan.groups and context.is_heard:
                         context.declined(group.owned[-1], reason)
@@ -70,25 +68,28 @@ class Fusion(Pass):
                     context.changed(fusion, what, gains.get(group))
 
 
-def _loops_that_fit(computation: Computation, cost: CostModel, limits: Limits) -> tuple[Plan, Merger]:
-    def fits(members: list[Instruction]) -> bool:
-        return cost.fused(members, outputs=members[-1:]).vmem_bytes <= cost.machine.vmem_limit
+def _planned(computation: Computation, prices: Prices, limits: Limits) -> tuple[Plan, Merger]:
+    vmem_limit = prices.model.machine.vmem_limit
 
-    plan = plan_loops(computation, limits.most_members)
-    merger = Merger(plan, cost, limits)
-    if any(g.is_fusion and merger.cost_of(g).vmem_bytes > cost.machine.vmem_limit for g in plan.groups):
-        plan = plan_loops(computation, limits.most_members, fits)
-        merger = Merger(plan, cost, limits)
+    def fits(members: list[Instruction]) -> bool:
+        return prices.fused(members, members[-1:]).vmem_bytes <= vmem_limit
+
+    plan = plan_loops(computation, limits.most_members, fits if limits.is_short_of_vmem else None)
+    merger = Merger(plan, prices, limits)
+    merger.run()
+    needs = (merger.cost_of(group).vmem_bytes for group in plan.groups if group.is_fusion)
+    if not limits.is_short_of_vmem and max(needs, default=0) > vmem_limit:
+        return _planned(computation, prices, replace(limits, is_short_of_vmem=True))
     return plan, merger
 
 
-def _gains(plan: Plan, merger: Merger, cost: CostModel) -> dict[Group, float]:
+def _gains(plan: Plan, merger: Merger, prices: Prices) -> dict[Group, float]:
     """An instruction that several fusions compute counts as saved once."""
     counted = {member for group in plan.groups if not group.is_fusion for member in group.members}
     gains = {}
     for group in plan.groups:
         if group.is_fusion:
-            alone = sum(cost.op(member).seconds for member in group.members if member not in counted)
+            alone = sum(prices.alone(member).seconds for member in group.members if member not in counted)
             counted.update(group.members)
             gains[group] = alone - merger.cost_of(group).seconds
     return gains

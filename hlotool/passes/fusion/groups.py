@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 from hlotool.hlo import Computation, Instruction
 from hlotool.passes.cleanup.effects import ordered_by_hand
-from hlotool.passes.fusion import rules
 from hlotool.passes.fusion.rules import Read, Weight
 
 MOST_INPUTS = 96
@@ -37,11 +36,11 @@ class Group:
     @property
     def main(self) -> Instruction:
         """The member that gives the fusion its name and its place in the user's code."""
-        return self.matmul or max(reversed(self.members), key=lambda member: rules.weight(member) or 0)
+        return self.matmul or next((m for m in self.members if m.opcode == "reduce"), self.members[-1])
 
     @property
     def is_fusion(self) -> bool:
-        return sum(member.opcode != "constant" for member in self.members) > 1
+        return any(member.opcode != "constant" for member in self.members[:-1])
 
 
 class Plan:

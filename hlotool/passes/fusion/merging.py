@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING
 from hlotool.hlo import Instruction, opcodes
 from hlotool.passes.fusion import rules
 from hlotool.passes.fusion.groups import MOST_INPUTS, Group, Plan, reading
+from hlotool.passes.fusion.prices import Prices
 from hlotool.passes.fusion.rules import Read, Weight
 
 if TYPE_CHECKING:
     from hlotool.costmodel.cost import OpCost
-    from hlotool.costmodel.model import CostModel
 
 _MOST_PARTNERS = 8  # that one group is tried with
+_LONG_LOOP = 48  # instructions. Growing one is judged by its traffic alone, and it is never computed twice
 _TIE_SECONDS_PER_BYTE = 1e-14  # of two merges that save the same time, the one that saves traffic
 
 
@@ -32,6 +33,8 @@ class Limits:
     multi_output: bool
     heaviest_copy: Weight
     force: bool
+    is_short_of_vmem: bool = False
+    """Whether every step must be checked against the VMEM limit, which is slow and rarely needed."""
 
 
 @dataclass(frozen=True)
@@ -48,21 +51,23 @@ class _Refusal(Exception):
 
 
 class Merger:
-    def __init__(self, plan: Plan, cost: CostModel, limits: Limits) -> None:
-        self._plan, self._cost, self._limits = plan, cost, limits
-        self._costs: dict[tuple[tuple[Instruction, ...], tuple[Instruction, ...]], OpCost] = {}
+    def __init__(self, plan: Plan, prices: Prices, limits: Limits) -> None:
+        self._plan, self._prices, self._limits = plan, prices, limits
+        self._machine = prices.model.machine
+        self._costs: dict[tuple[Group, tuple[Instruction, ...]], OpCost] = {}
         self._queue: list[tuple[float, int, Group]] = []
         self._tickets: dict[Group, int] = {}
         self._counter = itertools.count()
         self.refusals: dict[Group, str] = {}
 
     def cost_of(self, group: Group) -> OpCost:
-        key = tuple(group.members), self._plan.outputs(group)
+        key = group, self._plan.outputs(group)
         if key not in self._costs:
-            is_fusion = group.is_fusion
-            self._costs[key] = (
-                self._cost.fused(key[0], outputs=key[1]) if is_fusion else self._cost.op(key[0][-1])
-            )
+            prices, members = self._prices, group.members
+            cost = prices.fused(members, key[1]) if group.is_fusion else prices.alone(members[-1])
+            if group not in self._plan.groups:
+                return cost
+            self._costs[key] = cost
         return self._costs[key]
 
     def run(self) -> None:
@@ -165,7 +170,7 @@ class Merger:
         outputs = self._plan.outputs(producer)
         if (producer.weight or 0) > self._limits.heaviest_copy or len(outputs) != 1:
             return None
-        if len(consumers) + outputs[0].is_root < 2:
+        if len(consumers) + outputs[0].is_root < 2 or len(producer.members) > _LONG_LOOP:
             return None
         moves = []
         for consumer in consumers:
@@ -184,12 +189,20 @@ class Merger:
         return _together(paying) if paying else None
 
     def _saved(self, old: list[Group], new: Group) -> float:
-        after, limit = self.cost_of(new), self._cost.machine.vmem_limit
+        if len(new.members) > _LONG_LOOP and not new.matmul and not self._limits.is_short_of_vmem:
+            saved = sum(map(self._traffic, old)) - self._traffic(new)
+            return saved / self._machine.hbm_rate + (len(old) - 1) * self._machine.chip.op_seconds
+        after, limit = self.cost_of(new), self._machine.vmem_limit
         if after.vmem_bytes > limit:
             raise _Refusal(
                 f"it would need {after.vmem_bytes >> 10} KiB of VMEM, and the limit is {limit >> 10} KiB"
             )
         return sum(_score(self.cost_of(group)) for group in old) - _score(after)
+
+    def _traffic(self, group: Group) -> int:
+        """At most a loop's worth of each array: it may take only a slice."""
+        shapes = [value.shape for value in (*group.reads, *self._plan.outputs(group))]
+        return sum(s.size_bytes * min(group.size, s.element_count) // max(s.element_count, 1) for s in shapes)
 
     def _new_wait(self, first: Group, last: Group) -> float:
         """How much of `first` could no longer run during a collective that only `last` needs."""
@@ -202,7 +215,7 @@ class Merger:
             source = self._plan.owner[value]
             if first not in self._plan.readers[value] and self._plan.between(source, first) is not None:
                 start = value.operands[0] if opcodes.is_async_done(value.opcode) else value
-                longest = max(longest, self._cost.op(start).seconds)
+                longest = max(longest, self._prices.model.op(start).seconds)
         return min(longest, self.cost_of(first).seconds)
 
 
