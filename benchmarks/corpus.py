@@ -1,4 +1,4 @@
-"""Parses a corpus of HLO, and checks that XLA reads each printout as the module that it reads from the original."""
+"""Parses and analyzes a corpus of HLO, and checks that XLA reads each printout as the same module."""
 
 import argparse
 import csv

@@ -1,4 +1,4 @@
-"""Parsing and analysis speed beside XLA's C++ parser, and how both scale. Prints the tables of docs/speed.md."""
+"""Parsing and analysis speed beside XLA's C++ parser, and how both scale. See docs/speed.md."""
 
 import argparse
 import gc

@@ -123,6 +123,9 @@ def calibrate_matmuls(rows, constants):
     constants.set("7x", fitted, f"fitted to {len(large)} matmuls ({RECIPES})")
     lines.append(_score(f"7x, {RECIPES} ({len(large)} in the fit)", constants.chip("7x"), sources[RECIPES]))
     lines.append(_score(f"7x, {PEDIA} (none in the fit)", constants.chip("7x"), sources[PEDIA]))
+    f16 = [matmul_case(row) for row in _select(rows, chip="v4", op="gemm")]
+    f16 = [case for case in f16 if case.seconds >= _SHORTEST_SECONDS]
+    lines.append(_score("v4, f16 (none in the fit)", constants.chip("v4"), f16))
     return table(["matmuls", "rows", "median error", "worst", "roofline median", "worst"], lines)
 
 
@@ -146,7 +149,8 @@ def _all_reduce(row):
     mode = "sparsecore" if "offload ON" in row["notes"] else "blocking"
     op = _root(
         f"a = f32[{int(row['bytes']) // 4}] parameter(0)",
-        "r = all-reduce(a), to_apply=add, channel_id=1, use_global_device_ids=true, replica_groups=[2,8]<=[8,2]T(1,0)",
+        "r = all-reduce(a), to_apply=add, channel_id=1, use_global_device_ids=true, "
+        "replica_groups=[2,8]<=[8,2]T(1,0)",
         devices=16,
     )
     machine = (("topology", row["topology"]), ("collectives", mode))

@@ -103,7 +103,7 @@ def calibrate(shared, constants):
         max(c.matmul_flops / chip.peak_bf16_flops, c.hbm_bytes / chip.hbm_bandwidth) for c in costs(ops, chip)
     ]
     row = (
-        f"{len(ops)} | {share:.0%} | {_weighted_error([*halves[0], *halves[1]], np.concatenate(crossed)):.1%} "
+        f"{len(ops)} | {share:.0%} | {_weighted_error(halves[0] + halves[1], np.concatenate(crossed)):.1%} "
         f"| {_weighted_error(ops, predict(ops, chip)):.1%} | {_weighted_error(ops, roofline):.1%}"
     )
     return table(

@@ -103,7 +103,8 @@ def calibrate(steps, constants):
     estimates = {step.name: step.estimate(constants.chip(step.case["chip"])) for step in steps}
     rooflines = [_roofline(estimates[step.name]) for step in measured]
     rows = [
-        f"{step.name} | {step.measured:.2f} | {ours:.2f} | {ours / step.measured - 1:+.1%} | {roofline / step.measured - 1:+.1%}"
+        f"{step.name} | {step.measured:.2f} | {ours:.2f} | {ours / step.measured - 1:+.1%} "
+        f"| {roofline / step.measured - 1:+.1%}"
         for step, ours, roofline in zip(measured, held_out, rooflines, strict=True)
     ]
     summary = [

@@ -10,7 +10,7 @@ import hlotool
 from calibration.fitting import table
 
 _LIMITS_MIB = (4, 8, 16, 32, 64, 96)
-# Operands too large for the compiler to keep whole in the VMEM that the limit leaves, and the case in which it can.
+# In the first, the compiler can keep an operand whole in the VMEM that the limit leaves.
 _CASES = [
     ("v6e", (8192, 4096, 4096)),
     ("v6e", (16384, 8192, 8192)),
@@ -49,7 +49,6 @@ def compare(constants):
     rows = [_row(constants.chip(name), *shape) for name, shape in _CASES]
     limits = ", ".join(map(str, _LIMITS_MIB))
     headings = ["bf16 matmul", "compiler's cycles", "hlotool", "Kendall's tau"]
-    return (
-        f"At {limits} MiB, as far as the chip goes, relative to the last. A roofline gives 1.00 throughout.\n\n"
-        + table(headings, rows)
+    return f"At {limits} MiB, up to the chip's VMEM, relative to the last. A roofline is flat.\n\n" + table(
+        headings, rows
     )

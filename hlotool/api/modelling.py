@@ -80,8 +80,10 @@ def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | No
         note = f"The scoped VMEM limit is taken to be {limit >> 20} MiB, the most that a matmul uses."
         machine = _assuming(replace(machine, vmem_limit=limit), note)
     elif chosen["vmem_limit"] is None and module.is_scheduled and not used and module.find("convolution"):
-        note = f"The dump has no scoped VMEM limit, so {machine.vmem_limit >> 20} MiB is assumed: use --vmem-limit."
-        machine = _assuming(machine, note)
+        limit = machine.vmem_limit >> 20
+        machine = _assuming(
+            machine, f"The dump states no VMEM limit, so {limit} MiB is assumed: use --vmem-limit."
+        )
     if machine.mesh is None and (mesh := infer_mesh(module, machine.slice_devices)):
         note = f"The mesh is taken to be {','.join(map(str, mesh))}, from the replica groups: see --mesh."
         machine = _assuming(replace(machine, mesh=mesh), note)

@@ -17,6 +17,8 @@ _SLICES = ("slice", "dynamic-slice", "gather")
 _UPDATES = ("dynamic-update-slice", "scatter")
 # A slice of one of these needs only that part of its operands.
 _POSITIONWISE = opcodes.ELEMENTWISE | {"bitcast", "bitcast-convert", "reshape", "transpose", "reverse"}
+_COMPUTING = (opcodes.ELEMENTWISE | opcodes.MATMUL | {"reduce"}) - {"copy"}
+_F16_CONVERSION_OPS = 12  # sign, exponent and mantissa, then subnormals and infinities
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,8 @@ def count_work(region: Region) -> Work:
             _count_vector_work(node, work)
     for node, shape in written:
         work.accesses += _writes(_source(node), shape, work, alone=len(needed) <= len(node.operands) + 1)
+    if any(node.opcode in _COMPUTING for node in needed):
+        _count_f16_conversions(work)
     return work
 
 
@@ -148,6 +152,14 @@ def _count_vector_work(node: Node, work: Work) -> None:
         work.unmodelled = f"the custom call {target} is opaque: only its bytes count (see --custom-call)"
     elif node.opcode != "custom-call" and node.opcode not in opcodes.COLLECTIVE:
         work.unmodelled = f"there is no rule for the opcode {node.opcode}: only its bytes count"
+
+
+def _count_f16_conversions(work: Work) -> None:
+    """A TPU has no f16 arithmetic: each value is unpacked to f32, and packed again, by integer ops."""
+    for access in work.accesses:
+        if access.shape.dtype == "f16":
+            side = "" if access.side == "out" else access.side
+            work.vector.setdefault(side, VectorWork()).ops += _F16_CONVERSION_OPS * access.size / 2
 
 
 def _writes(node: Node, shape: Shape, work: Work, *, alone: bool) -> Iterator[Access]:

@@ -171,10 +171,38 @@ def test_a_collective_is_counted_once_in_any_form(samples, sample):
         for op in computation
         if op.opcode != "while"
         for inner in [op, *(i for callee in op.callees for i in callee)]
-        if inner.opcode in ("all-gather", "all-reduce", "reduce-scatter")
+        if inner.opcode in ("all-gather", "all-reduce", "all-to-all", "reduce-scatter")
     }
     transfers = [op.cost.transfer for op in hlotool.estimate(module).ops if op.resource == "ici"]
     assert sum(transfer.kind != "collective-permute" for transfer in transfers) == len(distinct)
+
+
+def test_a_gather_fused_with_compute_happens_once_and_overlaps_it():
+    shard, whole, flag = "bf16[1024,8192]", "bf16[8192,8192]", "u32[]{:S(2)}"
+    gather = f"g = {whole} all-gather(w), dimensions={{0}}, replica_groups=[1,8]<=[8], {ON_ALL}"
+    bodies = f"""
+    start {{ w = {shard} parameter(0) {gather}
+      ROOT c = ({whole}, {flag}) custom-call(g), custom_call_target="AsyncCollectiveStart" }}
+    step {{ w = {shard} parameter(0) f = {flag} parameter(1) a = {whole} parameter(2) {gather}
+      m = {whole} dot(a, a), {CONTRACT} ROOT t = ({whole}, {whole}, {flag}) tuple(m, g, f) }}
+    done {{ w = {shard} parameter(0) f = {flag} parameter(1) {gather}
+      ROOT c = {whole} custom-call(g, f), custom_call_target="AsyncCollectiveDone" }}"""
+    module = scheduled(
+        f"w = {shard} parameter(0)",
+        f"a = {whole} parameter(1)",
+        f"s = ({whole}, {flag}) fusion(w), kind=kCustom, calls=start",
+        f"f = {flag} get-tuple-element(s), index=1",
+        f"m = ({whole}, {whole}, {flag}) fusion(w, f, a), kind=kOutput, calls=step",
+        f"f2 = {flag} get-tuple-element(m), index=2",
+        f"d = {whole} fusion(w, f2), kind=kCustom, calls=done",
+        devices=8,
+        computations=bodies,
+    )
+    result = hlotool.estimate(module, chip="v5p")
+    assert [(op.name, op.resource) for op in result.ops] == [("s", "ici"), ("m", "mxu")]
+    assert result.matmul_flops == 2 * 8192**3
+    # Only the first of the ring's seven steps is waited for.
+    assert result.exposed_collective_seconds == pytest.approx(result.ops[0].seconds / 7, rel=0.1)
 
 
 def test_a_fused_all_reduce_and_slice_is_a_reduce_scatter():
