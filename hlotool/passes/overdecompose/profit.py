@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from hlotool.hlo import Instruction, opcodes
 from hlotool.passes.base import PassContext
 from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
 from hlotool.passes.overdecompose.flow import Flow
@@ -32,41 +34,51 @@ class Chooser:
 
     def __init__(self, flow: Flow, context: PassContext) -> None:
         self._flow, self._context = flow, context
-        self._whole_seconds: float | None = None
 
     def best(self) -> Choice:
         """Doubles the count while that gains more: too many chunks lose to latency and re-read weights."""
         best = self.attempt(2)
-        while best.pays and best.regions and best.chunks < _MOST_CHUNKS:
+        while best.pays and best.chunks < _MOST_CHUNKS:
             finer = self.attempt(best.chunks * 2)
-            if not self._beats(finer, best):
-                if best.chunks == 2 and self._beats(finer := self.attempt(3), best):
-                    return finer
+            if self._beats(finer, best):
+                best = finer
+            elif best.chunks == 2 and self._beats(between := self.attempt(3), best):
+                return between
+            else:
                 break
-            best = finer
         return best
 
     def attempt(self, chunks: int) -> Choice:
         found = find_regions(self._flow, chunks)
-        regions = [region for region in found if region.collectives or self._context.force]
-        if not any(region.collectives for region in regions):
+        promising = [region for region in found if self._may_pay(region)]
+        regions = found if self._context.force else promising
+        if not promising:
             return Choice(chunks, found, regions, pays=False)
-        if not self._context.force and not self._has_enough_to_hide(regions):
-            return Choice(chunks, found, regions, pays=False)
-        if self._whole_seconds is None:
-            self._whole_seconds = seconds_when_compiled(self._flow.computation, self._context)
         gain = self._whole_seconds - self._seconds_when_split(regions, chunks)
         return Choice(chunks, found, regions, gain, pays=gain > LEAST_GAIN * self._whole_seconds)
 
     def _beats(self, finer: Choice, best: Choice) -> bool:
-        extra = (finer.gain_seconds or 0.0) - (best.gain_seconds or 0.0)
-        return extra > LEAST_GAIN * (self._whole_seconds or 0.0)
+        return (finer.gain_seconds or 0.0) - (best.gain_seconds or 0.0) > LEAST_GAIN * self._whole_seconds
 
-    def _has_enough_to_hide(self, regions: Sequence[Region]) -> bool:
-        """A bound that saves most trials: the gain is at most the time of the collectives that are split."""
-        cost = self._context.cost
-        transfers = sum(cost.op(op).seconds for region in regions for op in region.collectives)
-        return transfers > LEAST_GAIN * sum(cost.op(op).seconds for op in self._flow.flops)
+    def _may_pay(self, region: Region) -> bool:
+        """A bound that saves most trials: a region hides at most its transfers, behind at most its work."""
+        transfers = region.collectives
+        if not transfers:
+            return False
+        work = [op for op in region.plans if op not in transfers and op.opcode != "copy"]
+        return min(self._seconds(transfers), self._seconds(work)) > LEAST_GAIN * self._heavy_seconds
+
+    def _seconds(self, ops: Iterable[Instruction]) -> float:
+        return sum(self._context.cost.op(op).seconds for op in ops)
+
+    @cached_property
+    def _heavy_seconds(self) -> float:
+        """What no order can shorten: the computation's matmuls and kernels."""
+        return self._seconds(self._flow.computation.find(*opcodes.MATMUL, "custom-call"))
+
+    @cached_property
+    def _whole_seconds(self) -> float:
+        return seconds_when_compiled(self._flow.computation, self._context)
 
     def _seconds_when_split(self, regions: Sequence[Region], chunks: int) -> float:
         original = self._flow.computation

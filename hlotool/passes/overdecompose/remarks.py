@@ -7,15 +7,21 @@ from hlotool.passes.base import PassContext
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.profit import LEAST_GAIN, Choice
 from hlotool.passes.overdecompose.regions import Region
+from hlotool.passes.overdecompose.rules import gives_like_arrays
 from hlotool.passes.overdecompose.split import RESULT, dims_of
 
 
 def report(flow: Flow, choice: Choice, context: PassContext, *, is_taken: bool) -> None:
     """Call it before the rewrite, while the instructions that it names are still there."""
     split = {op for region in choice.regions for op in region.collectives}
+    legal = {op for region in choice.found for op in region.collectives}
     for op in flow.collectives:
-        if op not in split:
+        if op not in legal:
             context.declined(op, _why_whole(flow, op, choice))
+        elif op not in split:
+            context.declined(
+                op, f"it, or the work that could hide it, takes under {LEAST_GAIN:.0%} of the time"
+            )
         elif not is_taken:
             context.declined(op, _why_unprofitable(choice))
     gain = choice.gain_seconds
@@ -37,17 +43,18 @@ def _describe(region: Region, chunks: int) -> str:
 
 
 def _why_unprofitable(choice: Choice) -> str:
-    if choice.gain_seconds is None:
-        return f"the collectives that carry the batch take under {LEAST_GAIN:.0%} of the matmuls' time"
-    if choice.gain_seconds < 0:
-        return f"{choice.chunks} chunks would take {-choice.gain_seconds * 1e6:,.1f} us longer"
-    return f"{choice.chunks} chunks would gain {choice.gain_seconds * 1e6:,.1f} us, under {LEAST_GAIN:.0%}"
+    gain = (choice.gain_seconds or 0.0) * 1e6
+    if gain < 0:
+        return f"{choice.chunks} chunks would take {-gain:,.1f} us longer"
+    return f"{choice.chunks} chunks would gain {gain:,.1f} us, under {LEAST_GAIN:.0%} of the time"
 
 
 def _why_whole(flow: Flow, collective: Instruction, choice: Choice) -> str:
     for region in choice.found:
         if collective in region.refusals:
             return region.refusals[collective]
+    if collective.shape.is_tuple and not gives_like_arrays(collective):
+        return "it combines arrays of different shapes"
     if max(dims_of(collective.shape), default=1) < choice.chunks:
         return f"it has no dimension long enough for {choice.chunks} chunks"
     if not choice.found:

@@ -311,6 +311,11 @@ def test_what_no_rule_covers_is_given_the_whole_value(rest):
             f"ROOT r = f32[1] all-reduce(f32[1] sine(f32[1] parameter(0))), {GROUPS}, to_apply=sum",
             "no dimension long enough",
         ),
+        (
+            f"""ROOT r = (f32[8,8], f32[4]) all-reduce(f32[8,8] parameter(0), f32[4] parameter(1)),
+                {GROUPS}, to_apply=sum""",
+            "different shapes",
+        ),
     ],
 )
 def test_does_not_fire_even_when_forced(body, reason):
