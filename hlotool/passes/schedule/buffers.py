@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -72,9 +73,20 @@ class Buffers:
         if assigned:
             pairs += self._replaced_inputs(liveness, overwrites)
             yield from itertools.pairwise(self._vmem_users(liveness))
-        for new, old in pairs:
-            writer = self._number[new.instruction]
-            yield from ((reader, writer) for reader in self._readers[old] if reader < writer)
+        writes = [(self._number[new.instruction], old) for new, old in pairs]
+        writes += (
+            (node, value)
+            for instruction, node in self._number.items()
+            if instruction.opcode not in opcodes.NEVER_CALLS
+            for value in _written_operands(liveness, instruction, assigned)
+        )
+        seen: dict[Value, int] = {}  # readers that are behind an earlier write, which is a reader too
+        for writer, old in sorted(writes, key=lambda write: write[0]):
+            readers = self._readers[old]
+            limit = bisect.bisect_left(readers, writer)
+            yield from ((reader, writer) for reader in readers[seen.get(old, 0) : limit])
+            if readers[limit : limit + 1] == [writer]:
+                seen[old] = limit
 
     def _replaced_inputs(
         self, liveness: Liveness, overwrites: Mapping[Value, Value]
@@ -118,6 +130,18 @@ class Buffers:
 
     def peak(self, order: Sequence[int]) -> int:
         return max(self.profile(order)[1])
+
+
+def _written_operands(liveness: Liveness, instruction: Instruction, assigned: bool) -> Iterator[Value]:
+    """Those that its result shares memory with. Once buffers are assigned, a callee may write to any."""
+    operands = liveness.operands(instruction)
+    if assigned and instruction.opcode in ("call", "conditional", "sort"):
+        yield from leaves(operands)
+    for _, source in aliases(instruction.attr("output_to_operand_aliasing")):
+        yield from leaves(subtree(operands, source) or ())
+    if opcodes.is_async_start(instruction.opcode):
+        number = 1 if instruction.attr("slice_sizes") else updated_operand(instruction, 0)
+        yield from leaves(() if number is None else operands[number : number + 1])
 
 
 def _overwrites(liveness: Liveness) -> Iterator[tuple[Value, Value]]:

@@ -14,7 +14,13 @@ _Heap = list[tuple[int, int]]  # of priority and node
 
 def hidden(graph: Graph, base: Sequence[int], budget: float) -> Order:
     """Nothing runs ahead of its place in `base` if that would take more than `budget` bytes."""
-    return settled(graph, _Simulation(graph, base, budget).run(), base)
+    priority = priorities(graph, base)
+    patient = _Simulation(graph, base, priority, budget, relayed_seconds(graph))
+    order = patient.run()
+    if patient.chose_to_wait:
+        eager = _Simulation(graph, base, priority, budget, [0.0] * graph.size).run()
+        order = min(eager, order, key=lambda candidate: graph.replay(candidate)[0])
+    return settled(graph, order, base)
 
 
 class _Room:
@@ -53,11 +59,19 @@ class _Room:
 
 
 class _Simulation:
-    def __init__(self, graph: Graph, base: Sequence[int], budget: float) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        base: Sequence[int],
+        priority: Sequence[int],
+        budget: float,
+        relayed: Sequence[float],
+    ) -> None:
+        self.chose_to_wait = False
         self._graph = graph
         self._base = base
-        self._priority = priorities(graph, base)
-        self._relayed = relayed_seconds(graph)
+        self._priority = priority
+        self._relayed = relayed
         self._room = _Room(graph, base, budget)
         self._place = dict(zip(base, range(graph.size), strict=True))
         self._needs_left = [len(needs) for needs in graph.before]
@@ -130,7 +144,9 @@ class _Simulation:
         wait = self._finish[done] - self._now
         if self._priority[node] < self._priority[done] or wait > graph.dones[done].seconds / 2:
             return False
-        return min(graph.seconds[node] - wait, self._relayed[done]) > wait
+        is_better = min(graph.seconds[node] - wait, self._relayed[done]) > wait
+        self.chose_to_wait |= is_better
+        return is_better
 
     def _start_before(self, node: int | None) -> int | None:
         """A start is held back while its links are busy anyway, which saves memory and lets others pass."""

@@ -223,7 +223,14 @@ def test_reorder_only_changes_nothing_but_the_order(program, schedule):
     assert not schedule(program(EVERY_KIND), reorder_only=True).module.find("all-reduce-start")
 
 
-@pytest.mark.parametrize("writer", ["dynamic-update-slice(x, y, i, i)", "dot(y, y), MATMUL"])
+@pytest.mark.parametrize(
+    "writer",
+    [
+        "dynamic-update-slice(x, y, i, i)",
+        "dot(y, y), MATMUL",
+        'custom-call(x), custom_call_target="k", output_to_operand_aliasing={{}: (0, {})}',
+    ],
+)
 def test_reorder_only_never_overwrites_what_is_still_to_be_read(program, schedule, writer):
     module = program(
         entry(
