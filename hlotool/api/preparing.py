@@ -31,7 +31,6 @@ def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
             notes += imitate_precision(ready)
         if not compiles and mode != "as-compiled":
             notes.append(f"The module was scheduled again, for {mode} collectives.")
-        if compiles or mode != "as-compiled":
             Schedule(like_xla=True).run(ready, context)
     return ready, notes
 

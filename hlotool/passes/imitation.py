@@ -11,10 +11,12 @@ from hlotool.passes.cleanup import clean_up, form_reduce_scatters
 from hlotool.passes.cleanup.layouts import is_laid_out
 from hlotool.passes.fusion import Fusion
 from hlotool.passes.narrowing import narrow_matmul_operands
+from hlotool.passes.offloading import offload_to_host, overlap_host_transfers
+from hlotool.passes.schedule import Schedule
 
 
 def imitate_compiler(module: Module, context: PassContext) -> list[str]:
-    """Everything before scheduling. Returns a sentence for each thing that it assumed."""
+    """Returns a sentence for each thing that it assumed."""
     notes = []
     clean_up(module)
     if assumed := form_reduce_scatters(module, assume_tables=True):
@@ -22,8 +24,16 @@ def imitate_compiler(module: Module, context: PassContext) -> list[str]:
             f"The dump leaves out the offsets of the slices after {len(assumed)} all-reduces, such as "
             f"{assumed[0]}. They are assumed to be in device order, which makes each a reduce-scatter."
         )
+    if stacks := offload_to_host(module):
+        notes.append(
+            f"{stacks} stacks of activations that are marked for offloading are taken to be on the host."
+        )
     Fusion(cleanup=False).run(module, context)
-    return notes + imitate_precision(module)
+    notes += imitate_precision(module)
+    Schedule(like_xla=True).run(module, context)
+    if stacks:
+        overlap_host_transfers(module)
+    return notes
 
 
 def imitate_precision(module: Module) -> list[str]:

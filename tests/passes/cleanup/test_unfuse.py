@@ -103,3 +103,24 @@ def test_compiled_samples_keep_their_matmuls(name, samples):
     assert not result.find("fusion", "convolution", "bitcast", "copy-start", "slice-start")
     flops = [hlotool.estimate(module, as_is=True).matmul_flops for module in (compiled, result)]
     assert flops[1] == pytest.approx(flops[0])
+
+
+@pytest.mark.tpu
+def test_what_the_tpu_compiler_made_still_computes_the_program(assert_same_results):
+    import jax
+    import jax.numpy as jnp
+
+    def attention(x, w):
+        q, k, v = jnp.einsum("bsd,dthe->tbshe", x, w, precision="highest")
+        scores = jnp.tanh(jnp.einsum("bshe,bthe->bhst", q, k, precision="highest"))
+        return jnp.einsum("bhst,bthe->bshe", scores, v, precision="highest").reshape(2, 16, -1).sum()
+
+    arguments = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(2, 16, 128), (128, 3, 4, 128)]]
+    lowered, compiled = (
+        hlotool.parse(hlotool.dump(jax.grad(attention, (0, 1)), *arguments, stage=stage, chip="v5e"))
+        for stage in ("lowered", "compiled")
+    )
+    assert compiled.find("bitcast")
+    plain = hlotool.optimize(compiled, "unfuse")
+    assert not plain.find("fusion", "convolution", "bitcast")
+    assert_same_results(lowered, plain)
