@@ -14,6 +14,7 @@ from hlotool.hlo import Instruction
 
 NO_SOURCE = "no source line"
 _ROUNDING = 1e-9
+_NEARLY_ALL = 0.8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,12 +44,17 @@ class Total:
 
     @property
     def repetition(self) -> tuple[int, float]:
-        """How often most of it runs and what one such run takes: for scanned layers, a layer's time."""
+        """How often nearly all of it runs and what one such run takes: for scanned layers, a layer's time."""
         by_runs: dict[int, float] = defaultdict(float)
         for placed in self.ops:
             by_runs[placed.op.runs] += placed.op.step_seconds
-        runs = max(by_runs, key=by_runs.__getitem__, default=1)
-        return runs, by_runs[runs] / runs
+        total = sum(by_runs.values())
+        for runs in sorted(by_runs, reverse=True):
+            # An op of an inner loop runs a multiple of the outer loop's trips.
+            repeated = sum(seconds for count, seconds in by_runs.items() if count % runs == 0)
+            if repeated >= _NEARLY_ALL * total:
+                return runs, repeated / runs
+        return 1, total
 
 
 def placed_ops(estimate: Estimate) -> list[PlacedOp]:

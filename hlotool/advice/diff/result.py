@@ -177,7 +177,8 @@ def _timing(old: OpEstimate, new: OpEstimate) -> list[str]:
     if differ(old.seconds, new.seconds):
         tiles = [f"{t.m}x{t.n}x{t.k}" for op in (old, new) if (t := op.cost.tiles)]
         details += [f"tiles {' -> '.join(tiles)}"] * (len(set(tiles)) == 2)
-        details.append(f"a run is {'slower' if new.seconds > old.seconds else 'faster'}")
+        cause = "" if differ(old.cost.seconds, new.cost.seconds) else ", because of what runs around it"
+        details.append(f"a run is {'slower' if new.seconds > old.seconds else 'faster'}{cause}")
     return details
 
 

@@ -24,7 +24,7 @@ function totalColumns(all) {
     { title: "By phase", width: 240, cell: (total) => stackedBar(Object.entries(total.phases), total.seconds / longest) },
     {
       title: "Repeats", width: 170, number: true,
-      hover: () => "How often most of it runs, and the time of one run: for scanned layers, of one layer",
+      hover: () => "How often nearly all of it runs, and the time of one run: for scanned layers, of one layer",
       cell: (total) => total.runs > 1 && `${countText(total.runs)} \u00d7 ${secondsText(total.each)}`,
     },
     {
@@ -39,7 +39,7 @@ function sourceTable() {
   return new Table([line, ...totalColumns(data.sources)], data.sources, { pageSize: 8 });
 }
 
-/** The rows of the tree that are open. Beyond the first few of a scope, the small ones share a row. */
+/** The rows of the tree that are in view. */
 function layerRows(totals, depth = 0) {
   return totals.flatMap((total) => {
     total.depth = depth;
@@ -47,9 +47,10 @@ function layerRows(totals, depth = 0) {
   });
 }
 
+/** Beyond the weighty children of a scope, the small ones share a row that opens. */
 function withSmallOnesGathered(totals) {
   for (const total of totals) total.children = withSmallOnesGathered(total.children);
-  const kept = totals.filter((total, rank) => rank < 2 || total.seconds >= summary.seconds / 100 || total.seconds >= totals[0].seconds / 4);
+  const kept = totals.filter((total, rank) => !rank || total.seconds >= summary.seconds / 40 || total.seconds >= totals[0].seconds / 4);
   const children = totals.slice(kept.length);
   if (children.length < 2) return totals;
   const phases = data.phases.map(({ label }) => [label, d3.sum(children, (total) => total.phases[label])]);

@@ -16,7 +16,7 @@ function el(selector, ...children) {
 
 const section = (id) => document.getElementById(id);
 const button = (label, onclick, classes = "") => el(`button${classes}`, { type: "button", onclick }, label);
-const opLink = (node) => button(node.name, () => events.call("choose", null, node), ".op-link");
+const opLink = (node, room = 80) => button(clipped(node.name, room), () => events.call("choose", null, node), ".op-link");
 const colour = (name) => `var(--${name}, var(--other))`;
 const swatch = (name) => el("span.swatch", { style: { background: colour(name) } });
 

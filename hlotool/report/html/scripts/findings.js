@@ -18,12 +18,12 @@ function findingItem(finding) {
   const named = finding.nodes.map((index) => nodes[index]);
   const all = button(`all ${countText(named.length)} ops`, () => events.call("filter", null, finding.title, named), ".plain.link");
   return el("div.finding",
-    el("div", gains),
+    el("div", gains.some(Boolean) ? gains : el("div.muted", "no gain modelled")),
     el("div",
       el("strong", finding.title),
       el("div", finding.remedy),
       el("div.where",
         finding.source && el("span.code.muted", finding.source),
-        named.slice(0, FINDING_OPS_NAMED).map(opLink),
+        named.slice(0, FINDING_OPS_NAMED).map((node) => opLink(node)),
         named.length > FINDING_OPS_NAMED && all)));
 }

@@ -15,7 +15,7 @@ function neighbourhood(centre) {
         const fresh = d3.sort(node[direction].filter((other) => !shown.has(other)), (other) => -(other.op?.stepSeconds ?? 0));
         const taken = fresh.slice(0, depth && frontier.length > 3 ? 1 : GRAPH.fanOut[depth]);
         for (const other of taken) shown.add(other);
-        if (!depth && fresh.length > taken.length) stubs.push({ direction, name: `${countText(fresh.length - taken.length)} more ${direction}`, isStub: true });
+        if (!depth && fresh.length > taken.length) stubs.push({ direction, name: `and ${countText(fresh.length - taken.length)} more`, isStub: true });
         return taken;
       });
     }
@@ -27,7 +27,7 @@ function layOutGraph(centre) {
   const { shown, stubs } = neighbourhood(centre);
   const ids = new Map([...shown, ...stubs].map((node, index) => [node, `n${index}`]));
   const graph = new dagre.graphlib.Graph().setGraph({ nodesep: 12, ranksep: 40, marginx: 14, marginy: 14 });
-  for (const [node, id] of ids) graph.setNode(id, { node, width: node.isStub ? 110 : GRAPH.nodeWidth, height: node.isStub ? 24 : GRAPH.nodeHeight });
+  for (const [node, id] of ids) graph.setNode(id, { node, width: node.isStub ? 84 : GRAPH.nodeWidth, height: node.isStub ? 24 : GRAPH.nodeHeight });
   const link = (from, to) => graph.setEdge(ids.get(from), ids.get(to), {});
   for (const node of shown) for (const operand of node.operands) if (shown.has(operand)) link(operand, node);
   for (const stub of stubs) link(...(stub.direction === "operands" ? [stub, centre] : [centre, stub]));
@@ -66,5 +66,5 @@ function drawNode(group, { node, width, height }, isChosen) {
     .style("stroke", colour(node.op?.resource ?? "line"));
   const lines = [node.name, bareShape(node.shape), node.op ? `${node.opcode}, ${secondsText(node.op.seconds)}` : node.opcode];
   group.selectAll("text").data(lines).join("text")
-    .attr("y", (line, index) => 15 * index - 11).classed("name", (line, index) => !index).text((line, index) => clipped(line, index ? 23 : 20));
+    .attr("y", (line, index) => 15 * index - 11).classed("name", (line, index) => !index).text((line, index) => clipped(line, index ? 23 : 19));
 }

@@ -16,7 +16,7 @@ function showMemory() {
   const kinds = data.memory.kinds.filter(([, bytes]) => bytes);
   const peak = nodes[data.memory.peakNode];
   section("memory").append(
-    el("div.toolbar", el("div.legend"), view.buttons()),
+    el("div.toolbar", legend([["hbm", "in use"], ["text", "the peak", `${bytesText(summary.peakBytes)} of ${bytesText(summary.capacity)}`]]), view.buttons()),
     view.element,
     el("h3", `At the peak: ${bytesText(summary.peakBytes)}`, peak && [", during ", opLink(peak)]),
     stackedBar(kinds),
@@ -64,7 +64,7 @@ function drawMemory(context, x, columns) {
     context.fillRect(left, Math.round(y(bytes)), right - left, 1);
   };
   context.textAlign = "right";
-  for (const tick of d3.ticks(0, top / size / 1.05, 4).slice(1)) {
+  for (const tick of d3.ticks(0, top / size / 1.1, 4).slice(1)) {
     rule(tick * size, "line");
     context.fillStyle = paint("muted");
     context.fillText(`${tick} ${unit}`, left - 8, y(tick * size));
@@ -89,8 +89,6 @@ function drawMemory(context, x, columns) {
     context.beginPath();
     context.arc(peakColumn, y(summary.peakBytes), 3.5, 0, 2 * Math.PI);
     context.fill();
-    context.textAlign = peakColumn < (left + right) / 2 ? "left" : "right";
-    context.fillText(` peak, ${bytesText(summary.peakBytes)} `, peakColumn, y(summary.peakBytes) + 14);
   }
 }
 
@@ -99,7 +97,7 @@ function bufferTable() {
     { node: nodes[index], name: texts[name], opName: texts[opName], shape: texts[shape], kind, bytes, padding }
   ));
   return new Table([
-    { title: "Buffer", width: 270, key: (b) => b.name, hover: (b) => b.name, cell: (b) => (b.node ? opLink(b.node) : el("span.code", b.name)) },
+    { title: "Buffer", width: 270, key: (b) => b.name, hover: (b) => b.name, cell: (b) => (b.node ? opLink(b.node, 33) : el("span.code", b.name)) },
     numberColumn("Size", (b) => b.bytes, bytesText),
     numberColumn("Padding", (b) => b.padding, bytesText),
     { title: "Kind", width: 110, key: (b) => b.kind, cell: (b) => [swatch(b.kind), b.kind] },

@@ -2,7 +2,7 @@
 
 function showOps() {
   const table = new Table([
-    { title: "Op", key: (op) => op.node.name, hover: (op) => op.node.name, cell: (op) => opLink(op.node) },
+    { title: "Op", key: (op) => op.node.name, hover: (op) => op.node.name, cell: (op) => opLink(op.node, 29) },
     numberColumn("In step", (op) => op.stepSeconds, secondsText, 84),
     numberColumn("Share", (op) => op.stepSeconds, shareText, 70),
     numberColumn("Runs", (op) => op.runs, countText, 80),
@@ -12,7 +12,7 @@ function showOps() {
     numberColumn("HBM", (op) => op.hbmBytes, bytesText, 84),
     { title: "On", width: 108, key: (op) => op.resource, cell: (op) => [swatch(op.resource), op.resource] },
     { title: "Phase", width: 116, key: (op) => op.phase, cell: (op) => op.phase },
-    { title: "Source", width: 190, key: (op) => fileAndLine(op.source), hover: (op) => op.source, cell: (op) => fileAndLine(op.source) },
+    { title: "Source", width: 190, key: (op) => fileAndLine(op.source), hover: (op) => op.source, cell: (op) => clipped(fileAndLine(op.source), 25) },
   ], ops, { sortBy: "In step" });
 
   let within = null;

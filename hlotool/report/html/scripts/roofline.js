@@ -24,7 +24,7 @@ function drawRoofline(svg, width) {
   const [least, most] = d3.extent([...weighty.map((point) => point.intensity), 10, (4 * highest) / bandwidth]);
   const x = d3.scaleLog([least / 2, most * 2], [left, width - right]).clamp(true);
   const slowest = Math.min(d3.min(weighty, (point) => point.rate), (bandwidth * least) / 2);
-  const y = d3.scaleLog([slowest / 2, highest * 1.8], [height - bottom, top]).clamp(true);
+  const y = d3.scaleLog([slowest / 2, highest * 2.5], [height - bottom, top]).clamp(true);
   const decades = (scale) => scale.ticks().filter((tick) => Number.isInteger(+Math.log10(tick).toFixed(6)));
 
   svg.selectChildren().remove();
@@ -42,7 +42,7 @@ function drawRoofline(svg, width) {
     svg.append("text").attr("x", x(rate / bandwidth) - 14).attr("y", y(rate) - 2).attr("text-anchor", "end").text(`${name}, ${flopsText(rate)}/s`);
   });
   const along = Math.sqrt((first * ceilings[0][1]) / bandwidth);
-  svg.append("text").attr("x", x(along) - 8).attr("y", y(along * bandwidth) - 8).attr("text-anchor", "end").text(`HBM, ${bytesText(bandwidth)}/s`);
+  svg.append("text").attr("x", x(along) - 8).attr("y", y(along * bandwidth) - 8).attr("text-anchor", "end").text(`HBM, ${threeFigures(bandwidth / 1e12)} TB/s`);
 
   const radius = d3.scaleSqrt([0, Math.max(points[0].seconds, summary.seconds / 10)], [0, largestRadius]);
   svg.append("g").selectAll("circle").data(points).join("circle")

@@ -29,4 +29,9 @@ const shareText = (seconds) => percentText(seconds / (summary.seconds || 1));
 const plural = (count, noun) => `${countText(count)} ${noun}${count === 1 ? "" : "s"}`;
 const fileAndLine = (source) => source.split(/[/\\]/).at(-1);
 const bareShape = (shape) => shape.replace(/\{[^}]*\}|\/\*.*?\*\//g, "");
-const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}\u2026` : text);
+
+/** Keeps the end, which is where names differ. */
+function clipped(text, length) {
+  const kept = Math.min(5, length >> 1);
+  return text.length > length ? `${text.slice(0, length - kept - 1)}\u2026${text.slice(-kept)}` : text;
+}
