@@ -119,7 +119,7 @@ def _objection(fusion: Instruction) -> str | None:
             return "it holds a bitcast that must stay"
         if member.opcode == "custom-call" and member.string("custom_call_target") not in _HINTS:
             return f"it holds the custom call {member.string('custom_call_target')}"
-    if body.name.startswith("async_collective_fusion"):
+    if body.name.startswith("async_collective_fusion") and body.find(*opcodes.COLLECTIVE):
         return "it drives a collective that is in flight"
     return None
 

@@ -134,3 +134,19 @@ def test_golden(hlo_golden, assert_same_results, name):
     after, _ = decompose(before, direction=direction, form=form, chip="v6e")
     assert_same_results(before, after)
     hlo_golden(after)
+
+
+def test_a_matmul_that_once_drove_a_fused_collective_is_found():
+    fused = f"""
+async_collective_fusion.1 {{
+  p = f32[8,4] parameter(0)
+  q = f32[4,4] parameter(1)
+  ROOT r = f32[8,4] dot(p, q), {MATMUL}
+}}"""
+    body = f"""
+  shard = f32[2,4] parameter(0)
+  w = f32[4,4] parameter(1)
+  x = f32[8,4] all-gather(shard), {over(FOUR)}, dimensions={{0}}
+  y = f32[8,4] fusion(x, w), kind=kOutput, calls=async_collective_fusion.1"""
+    after, _ = decompose(program(4, body, others=fused))
+    assert not after.find("all-gather", "fusion")
