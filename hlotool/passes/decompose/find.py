@@ -16,7 +16,7 @@ _VIEWS = frozenset({"convert", "copy", "reshape", "transpose"})
 _SCALING = frozenset({"divide", "multiply", "negate"})
 _AFTER_A_GATHER = _VIEWS | _SCALING | {"dynamic-slice", "slice"}
 _BEFORE_A_REDUCTION = _VIEWS | _SCALING | {"add", "subtract"}
-_UNSPLITTABLE = (opcodes.MATMUL - {"dot"}) | {"custom-call"}
+_UNSPLITTABLE = (opcodes.MATMUL - {"dot"}) | {"custom-call", "fusion"}
 
 _MOST_DEPTH = 16
 _MOST_MATMULS = 4  # fed by one ring; each adds an output or a running sum that is live throughout

@@ -32,6 +32,8 @@ def obstacle_to_splitting(instruction: Instruction) -> str | None:
     """What keeps an instruction from being replaced by pieces, as the predicate of a sentence."""
     if instruction.control_predecessors or instruction.computation.control_successors(instruction):
         return "is ordered by a control edge"
+    if instruction.mentions("_scheduling_group_id"):
+        return "is in a scheduling group, which XLA won't have broken up"
     shapes = [value.shape for value in (instruction, *instruction.operands)]
     if any(shape.dynamic for shape in shapes):
         return "has a dynamic shape"

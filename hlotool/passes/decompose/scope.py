@@ -28,7 +28,7 @@ class Scope(Builder):
         """A value of the site's computation, as it is known here."""
         if value.computation is self.computation:
             return value
-        if value not in self._carried and value.opcode == "constant":
+        if value not in self._carried and _is_scalar_constant(value):
             self._carried[value] = self.clone(value, ())
         return self._carried[value]
 
@@ -90,7 +90,7 @@ class Scope(Builder):
             min(at, n - size) for at, n, size in zip(offsets, whole, sizes, strict=True) if type(at) is int
         ]
         if len(starts) == len(whole):
-            return self.op("slice", x, shape=shape, slice=slice_text(starts, sizes))
+            return self.op("slice", x, shape=shape, slice=_slice_text(starts, sizes))
         return self.op("dynamic-slice", x, *map(self.scalar, offsets), shape=shape, dynamic_slice_sizes=sizes)
 
     def write(
@@ -136,7 +136,7 @@ class Scope(Builder):
             return state
         stride = 2 if len(steps) >= 4 else 1
         end = steps.stop - len(steps) % stride
-        carried = [value for value in dict.fromkeys(invariants) if value.opcode != "constant"]
+        carried = [value for value in dict.fromkeys(invariants) if not _is_scalar_constant(value)]
         initial = self.op("tuple", self.scalar(steps.start), *state.values(), *carried)
 
         body, (counter, *values) = self._loop_part("ring_body", initial)
@@ -161,7 +161,11 @@ class Scope(Builder):
         return scope, [scope.element(parameter, index) for index in range(elements or len(state.operands))]
 
 
-def slice_text(starts: Iterable[int], sizes: Iterable[int]) -> str:
+def _is_scalar_constant(value: Instruction) -> bool:
+    return value.opcode == "constant" and not value.shape.dims
+
+
+def _slice_text(starts: Iterable[int], sizes: Iterable[int]) -> str:
     return (
         "{" + ", ".join(f"[{start}:{start + size}]" for start, size in zip(starts, sizes, strict=True)) + "}"
     )

@@ -41,6 +41,9 @@ CASES = {
     "%y is ordered by a control edge": program(
         4, GATHER + f"v = f32[8,8] tanh(w)\ny = f32[8,8] dot(x, v), {MATMUL}, control-predecessors={{w}}"
     ),
+    "%y is in a scheduling group": program(
+        4, GATHER + f'y = f32[8,8] dot(x, w), {MATMUL}, frontend_attributes={{_scheduling_group_id="1"}}'
+    ),
     "something other than a sum": program(4, PRODUCT + REDUCE, reducer="maximum"),
     "other than a sum": program(4, PRODUCT + REDUCE).replace("add(a, b)", "add(a, a)"),
     "something else needs the whole result of %y": program(4, PRODUCT + REDUCE + "r = f32[8,8] add(z, y)"),
