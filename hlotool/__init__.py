@@ -6,8 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hlotool.advice.plan import plan as plan
     from hlotool.advice.diff import diff as diff
+    from hlotool.advice.findings import Finding as Finding
+    from hlotool.advice.findings import findings as findings
+    from hlotool.advice.plan import plan as plan
+    from hlotool.advice.whatif import whatif as whatif
     from hlotool.api.comparing import compare as compare
     from hlotool.api.dumping import dump as dump
     from hlotool.api.dumping import dump_script as dump_script
@@ -34,6 +37,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Builder": "hlotool.hlo",
     "Computation": "hlotool.hlo",
+    "Finding": "hlotool.advice.findings",
     "HloError": "hlotool.hlo.errors",
     "Instruction": "hlotool.hlo",
     "Module": "hlotool.hlo",
@@ -46,6 +50,7 @@ _HOMES = {
     "dump": "hlotool.api.dumping",
     "dump_script": "hlotool.api.dumping",
     "estimate": "hlotool.api.estimating",
+    "findings": "hlotool.advice.findings",
     "inside_xla": "hlotool.api.hook",
     "jit": "hlotool.api.jit",
     "load": "hlotool.api.loading",
@@ -53,6 +58,7 @@ _HOMES = {
     "parse": "hlotool.api.loading",
     "plan": "hlotool.advice.plan",
     "run_passes": "hlotool.api.optimizing",
+    "whatif": "hlotool.advice.whatif",
 }
 
 __all__ = sorted(_HOMES)

@@ -37,8 +37,9 @@ from hlotool.report.terminal import estimate_text
     show_default=True,
     help="html is a page for a browser, and perfetto a trace for Perfetto: write them with -o.",
 )
-@click.option("--top", type=click.IntRange(min=0), default=8, metavar="N", help="How many ops to list.")
-@click.option("--all", "full", is_flag=True, help="Cut no list of notes short.")
+@click.option("--top", type=click.IntRange(min=0), default=5, metavar="N", help="How many ops to list.")
+@click.option("--all", "full", is_flag=True, help="Cut no list of findings or notes short.")
+@click.option("--findings", "with_findings", is_flag=True, help="Add the findings to --format json.")
 @budget_options
 @output_option
 def command(
@@ -48,6 +49,7 @@ def command(
     form: str,
     top: int,
     full: bool,
+    with_findings: bool,
     output: Path | None,
     **options: Any,
 ) -> None:
@@ -58,13 +60,14 @@ def command(
     budget = take_budget(options)
     result = estimate(_module(dump, sample, choice), **options)
     if form == "json":
-        text = json.dumps(result.to_dict(), indent=1) + "\n"
+        found = {"findings": [finding.to_dict() for finding in findings(result)]} if with_findings else {}
+        text = json.dumps(result.to_dict() | found, indent=1) + "\n"
     elif form == "html":
         text = estimate_html(result, findings(result))
     elif form == "perfetto":
         text = estimate_trace(result)
     else:
-        text = estimate_text(result, top=top, full=full, **terminal_style(output))
+        text = estimate_text(result, findings(result), top=top, full=full, **terminal_style(output))
     write_result(text, output)
     enforce(budget, result)
 

@@ -9,7 +9,9 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from hlotool.advice.findings import Finding
 from hlotool.costmodel.estimate import Estimate
+from hlotool.report.findings import findings_parts
 from hlotool.report.units import bytes_text, flops_text, printable, seconds_text
 
 PLACES = {
@@ -39,11 +41,19 @@ def render(parts: Sequence[RenderableType], *, width: int = 100, colour: bool = 
 
 
 def estimate_text(
-    estimate: Estimate, *, top: int = 8, width: int = 100, colour: bool = False, full: bool = False
+    estimate: Estimate,
+    findings: Sequence[Finding] | None = None,
+    *,
+    top: int = 8,
+    width: int = 100,
+    colour: bool = False,
+    full: bool = False,
 ) -> str:
-    """`top` is the number of ops to list. With `full`, no list of notes is cut short."""
-    parts = [*_summary(estimate), *_breakdown(estimate), *_costliest(estimate, top), *_notes(estimate, full)]
-    return render(parts, width=width, colour=colour)
+    """`top` is the number of ops to list. With `full`, no list of findings or notes is cut short."""
+    parts = [*_summary(estimate), *_breakdown(estimate), *_costliest(estimate, top)]
+    if findings is not None:
+        parts += findings_parts(findings, estimate.step_seconds, full=full)
+    return render([*parts, *_notes(estimate, full)], width=width, colour=colour)
 
 
 def heading(title: str) -> Text:

@@ -19,6 +19,8 @@ class Finding:
     instruction_names: tuple[str, ...]
     """The costliest first, as they are named in the estimate's module."""
     source: SourceLocation | None = None
+    scope: str = ""
+    """The last of JAX's name scopes, such as `mlp/wo`: a model's layers often share one source line."""
     gain_seconds: float = 0.0
     gain_bytes: int = 0
     """Of peak HBM, or for a finding about VMEM, of that."""
@@ -30,6 +32,7 @@ class Finding:
             "remedy": self.remedy,
             "instruction_names": list(self.instruction_names),
             "source": f"{self.source.file}:{self.source.line}" if self.source else None,
+            "scope": self.scope,
             "gain_seconds": self.gain_seconds,
             "gain_bytes": self.gain_bytes,
         }

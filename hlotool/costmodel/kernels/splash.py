@@ -88,6 +88,14 @@ def attention_inputs(call: Call, peers: Iterable[Call], window: int | None) -> I
     return Inputs({**dict(enumerate(tables)), **known}, _grid(splash, len(tables[0])), tuple(notes))
 
 
+def attention_blocks(
+    call: Call, peers: Iterable[Call], window: int | None
+) -> tuple[Blocking, Mask, bool] | None:
+    """Its blocks, its likeliest mask, and whether it holds a key block while the queries go by."""
+    splash = _recognise(call)
+    return (splash.blocking, _choose_mask(splash, peers, window)[0], splash.by_column) if splash else None
+
+
 def _grid(splash: _Splash, listed: int) -> tuple[int, ...]:
     return tuple(listed if size is None else size for size in splash.call.grid)
 

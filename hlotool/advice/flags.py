@@ -1,0 +1,50 @@
+"""The XLA flags that advice names, as they go into LIBTPU_INIT_ARGS."""
+
+from __future__ import annotations
+
+from hlotool.costmodel.chip import Chip
+from hlotool.xla.target import COLLECTIVE_FLAGS, VMEM_LIMIT_FLAG
+
+SCATTER_OVER_SEVERAL_AXES = "--xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter=true"
+OVERLAP_BETWEEN_SLICES = "--xla_tpu_enable_data_parallel_all_reduce_opt=true"
+
+_FUSE = "--xla_tpu_enable_async_collective_fusion_fuse"
+_OFFLOAD = "--xla_tpu_enable_sparse_core_collective_offload"
+_ASYNCHRONOUS = {
+    "all-to-all": "--xla_tpu_enable_async_all_to_all=true",
+    "collective-permute": "--xla_enable_async_collective_permute=true",
+}
+_ASYNCHRONOUS_BY_DRIVER = {
+    "fused": {
+        "all-gather": f"{_FUSE}_all_gather=true",
+        "reduce-scatter": f"{_FUSE}_reduce_scatter=true",
+        "all-reduce": f"{_FUSE}_all_reduce=true --xla_enable_async_all_reduce=true",
+    },
+    "sparsecore": {
+        "all-gather": f"{_OFFLOAD}_all_gather=true",
+        "reduce-scatter": f"{_OFFLOAD}_reduce_scatter=true",
+        "all-reduce": f"{_OFFLOAD}_all_reduce=true",
+    },
+}
+
+
+def asynchronous_flag(kind: str, driver: str) -> str | None:
+    """What lets this kind of collective run beside compute, if a flag does."""
+    return _ASYNCHRONOUS_BY_DRIVER.get(driver, {}).get(kind) or _ASYNCHRONOUS.get(kind)
+
+
+def collective_flags(mode: str) -> tuple[str, ...]:
+    """Those that `hlotool dump --collectives MODE` compiles with."""
+    return tuple(f"--{name}={str(value).lower()}" for name, value in COLLECTIVE_FLAGS.get(mode, {}).items())
+
+
+def vmem_flag(limit: int) -> str:
+    return f"--{VMEM_LIMIT_FLAG}={limit >> 10}"
+
+
+def vmem_limits(chip: Chip) -> list[int]:
+    """The scoped limits worth trying. The compiler can't use the last of VMEM, so none asks for it all."""
+    whole = chip.core_vmem_bytes
+    steps = {whole // 4, whole // 2, whole * 3 // 4, whole * 15 // 16}
+    default = chip.default_vmem_limit_bytes
+    return sorted({default} | {limit for limit in steps if limit > default})

@@ -1,0 +1,48 @@
+"""The step after each of hlotool's passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from hlotool.advice.whatif.result import Alternative
+from hlotool.advice.whatif.study import Study
+from hlotool.api.modelling import cost_model
+from hlotool.api.optimizing import optimize
+from hlotool.costmodel.estimate import Estimate
+from hlotool.hlo import HloError
+from hlotool.passes.base import PassContext
+from hlotool.passes.cleanup import to_dataflow
+from hlotool.passes.registry import DEFAULT_PIPELINE
+
+
+def passes(study: Study) -> Iterator[Alternative]:
+    before, useful, takes_apart = str(study.module), 0, False
+
+    @cache
+    def taken_apart() -> Estimate:
+        """Some passes undo the compiler's fusion, and ours takes its place: that alone changes the time."""
+        module = study.module.copy()
+        to_dataflow(module, PassContext(cost_model(study.module, **study.options)).quiet())
+        return study.estimate(module, mesh=study.machine.mesh, vmem_limit=study.machine.vmem_limit)
+
+    for name in (*DEFAULT_PIPELINE, None):
+        if name is None and useful < 2:
+            return
+        title = name or "all, as hlotool opt"
+        study.progress(f"pass {title}")
+        try:
+            module = optimize(study.module, name and [name], **study.options)
+            if str(module) == before:
+                yield Alternative(axis="passes", name=title, refused="finds nothing that pays")
+                continue
+            result = study.estimate(module)
+            is_apart = study.is_compiled and not module.is_scheduled
+            takes_apart |= is_apart
+            control = taken_apart() if is_apart or (takes_apart and name is None) else None
+        except HloError as error:
+            yield Alternative(axis="passes", name=title, refused=error.message)
+            continue
+        useful += 1
+        needs = f"hlotool.jit(step{f', passes=[{name!r}]' if name else ''}), and a new compile"
+        yield study.row("passes", title, result, control=control, retimed=study.is_compiled, needs=needs)

@@ -1,0 +1,43 @@
+"""Findings in the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from hlotool.advice.findings import Finding
+from hlotool.report.units import bytes_text, printable, seconds_text
+
+_MOST_FINDINGS = 3
+
+
+def findings_parts(found: Sequence[Finding], step_seconds: float, *, full: bool) -> Iterator[RenderableType]:
+    """Without `full`, only the first few."""
+    if not found:
+        yield Text("\nNo findings.", style="bold")
+        return
+    shown = found if full else found[:_MOST_FINDINGS]
+    rest = f" ({len(found) - len(shown)} more with --all)" if len(shown) < len(found) else ""
+    yield Text(f"\nFindings, with the most that each could gain{rest}", style="bold")
+    table = Table.grid(padding=(0, 2))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold")
+    previous = None
+    for finding in shown:
+        where = " in ".join(str(part) for part in (finding.source, finding.scope) if part)
+        text = Text(printable(f"{finding.title}{f', at {where}' if where else ''}."), style="bold")
+        remedy = "As above." if finding.remedy == previous else printable(finding.remedy)
+        text.append(f" {remedy}", style="not bold")
+        previous = finding.remedy
+        table.add_row(Text("\n".join(_gains(finding, step_seconds)) or "-", style="yellow"), text)
+    yield table
+
+
+def _gains(finding: Finding, step_seconds: float) -> Iterator[str]:
+    if finding.gain_seconds:
+        yield f"{seconds_text(finding.gain_seconds)}, {finding.gain_seconds / step_seconds:.0%}"
+    if finding.gain_bytes:
+        yield bytes_text(finding.gain_bytes)
