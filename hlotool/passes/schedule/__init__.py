@@ -45,7 +45,9 @@ class Schedule(Pass):
             if not self.reorder_only:
                 self._set_forms(module, context)
             scheduler = Scheduler(module, context, like_xla=self.like_xla, buffers_assigned=self.reorder_only)
-            pipeline = self.pipeline_loops and not self.like_xla and not self.reorder_only
+            pipeline = (
+                self.pipeline_loops and not self.reorder_only and not (self.like_xla and module.is_scheduled)
+            )
             scheduler.run(self.memory_limit, pipeline=pipeline)
             module.is_scheduled = True
 

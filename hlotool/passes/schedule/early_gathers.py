@@ -13,6 +13,8 @@ from hlotool.passes.schedule.facts import Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
 from hlotool.passes.schedule.loop import Loop, close, unpacked
 
+_KINDS = ("all-gather", "dynamic-slice")  # an asynchronous slice fetches from the host
+
 
 class EarlyGathers:
     """A new body, which `commit` puts to use."""
@@ -26,7 +28,7 @@ class EarlyGathers:
         return {
             done: None if done in known else _why_not(loop, done, known)
             for done in dones
-            if kind_of(done.operands[0]) == "all-gather" and done.users not in ((), (loop.body.root,))
+            if kind_of(done.operands[0]) in _KINDS and done.users not in ((), (loop.body.root,))
         }
 
     def __init__(self, loop: Loop, dones: Sequence[Instruction], facts: Facts) -> None:

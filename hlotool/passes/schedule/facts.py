@@ -36,18 +36,19 @@ class Facts:
         self.module = module
         self.buffers_assigned = buffers_assigned
         """Whether XLA has already decided, from the present order, which values share a buffer."""
+        self._moves_copies = not module.is_scheduled
         self.timed = any(
-            collectives_in(instruction)
+            self._is_ours(instruction)
             for computation in module.control_computations()
             for instruction in computation.instructions
         )
-        """With no collective every order takes as long, and the cost model is left alone."""
+        """With nothing to hide every order takes as long, and the cost model is left alone."""
         self.loop_bodies = {
             loop.callee("body") for c in module.control_computations() for loop in c.find("while")
         }
         self.run_seconds: dict[Computation, float] = {}
         self.peak_bytes: dict[Computation, int] = {}
-        self._like_xla = like_xla
+        self.like_xla = like_xla
         self._context = context
         self._trips = TripCounts(module)
         self._costs: dict[Instruction, OpCost] = {}
@@ -93,21 +94,25 @@ class Facts:
         """The memory that a loop, call or conditional needs while it runs."""
         return max((self.peak_bytes.get(callee, 0) for callee in instruction.callees), default=0)
 
+    def _is_ours(self, instruction: Instruction) -> bool:
+        """Collectives, and the other asynchronous transfers unless a compiler has already placed them."""
+        is_unplaced = self._moves_copies and instruction.opcode.endswith("-start")
+        return is_unplaced or bool(collectives_in(instruction))
+
     def links(self, instruction: Instruction) -> tuple[Hashable, ...]:
-        """What a collective queues for. Empty for anything else."""
+        """What a transfer that is ours to move queues for. Empty for anything else."""
         transfer = self.cost(instruction).transfer
-        if transfer is None or not transfer.is_network or not collectives_in(instruction):
+        if transfer is None or not self._is_ours(instruction):
             return ()
-        links: list[Hashable] = [
-            bit for bit in range(transfer.links.bit_length()) if transfer.links >> bit & 1
-        ]
+        bits = range(transfer.links.bit_length())
+        links: list[Hashable] = [bit for bit in bits if transfer.links >> bit & 1]
         if 2 * transfer.sparsecores > self._context.machine.sparsecores:
             links.append("sparsecores")
         return tuple(links) or (transfer.resource,)
 
     def is_fence(self, instruction: Instruction) -> bool:
         """Whether no collective may be in flight while it runs."""
-        return self._like_xla and instruction.opcode == "while"
+        return self.like_xla and instruction.opcode == "while"
 
     def has_effect(self, instruction: Instruction) -> bool:
         if not self._effects.of(instruction):

@@ -41,8 +41,8 @@ def set_forms(
 
 
 def kind_of(instruction: Instruction) -> str:
-    """Of a collective in any form. The TPU's all-reduce that is fused with a slice is a reduce-scatter."""
-    collective = collectives_in(instruction)[0]
+    """Of a transfer in any form. The TPU's all-reduce that is fused with a slice is a reduce-scatter."""
+    collective = next(iter(collectives_in(instruction)), instruction)
     kind = opcodes.synchronous(collective.opcode)
     if kind == "all-reduce" and collective is not instruction:
         return "reduce-scatter" if collective.computation.find("dynamic-slice") else kind

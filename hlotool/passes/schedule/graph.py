@@ -23,7 +23,7 @@ class Transfer:
     done: int
     seconds: float
     links: tuple[Hashable, ...]
-    """Empty for one that isn't ours to move: a prefetch, a host transfer, work on a SparseCore."""
+    """Empty for one that a compiler placed: a prefetch, a host transfer, work on a SparseCore."""
     distance: float
     """The compute between its two ends, as they stood."""
 
@@ -57,10 +57,10 @@ class Graph:
             self._set_seconds(node, self.seconds[node])
         self.starts = {transfer.start: transfer for transfer in self._transfers(number, facts)}
         self.dones = {transfer.done: transfer for transfer in self.starts.values()}
-        self.collectives = [transfer for transfer in self.starts.values() if transfer.links]
+        self.movable = [transfer for transfer in self.starts.values() if transfer.links]
         self.blocking = {
             n: links
-            for n, instruction in enumerate(self.instructions if self.collectives else ())
+            for n, instruction in enumerate(self.instructions if self.movable else ())
             if self.seconds[n] and n not in self.starts and (links := facts.links(instruction))
         }
         self.fences = {n for n, instruction in enumerate(self.instructions) if facts.is_fence(instruction)}
@@ -73,10 +73,12 @@ class Graph:
                 self.buffers.inner[node] = facts.inner_bytes(instruction)
 
     def _pausing(self, facts: Facts) -> list[int]:
-        """Where the TensorCore drives the collectives, they stand still during kernels and control flow."""
+        """Where the TensorCore drives most transfers, they stand still during kernels and control flow."""
         costs = [facts.cost(instruction) for instruction in self.instructions]
         started = [
-            cost.transfer for cost in costs if cost.role and cost.transfer and cost.transfer.is_network
+            cost.transfer
+            for instruction, cost in zip(self.instructions, costs, strict=True)
+            if cost.role and cost.transfer and facts.links(instruction)
         ]
         if sum(transfer.seconds * (1 if transfer.driver == "fused" else -1) for transfer in started) <= 0:
             return []

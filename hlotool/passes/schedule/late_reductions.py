@@ -13,6 +13,8 @@ from hlotool.passes.schedule.facts import FREE, Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
 from hlotool.passes.schedule.loop import Copies, Loop, close, unpacked
 
+_KINDS = ("all-reduce", "reduce-scatter", "dynamic-update-slice")  # an asynchronous update goes to the host
+
 
 class LateReductions:
     """A new body, which `commit` puts to use."""
@@ -25,7 +27,7 @@ class LateReductions:
         reductions = [
             done
             for done in dones
-            if kind_of(done.operands[0]) in ("all-reduce", "reduce-scatter")
+            if kind_of(done.operands[0]) in _KINDS
             and not all(operand in loop.reads for operand in done.operands[0].operands)
         ]
         if not facts.trips(loop.instruction):

@@ -12,7 +12,7 @@ def lean_orders(graph: Graph) -> list[Order]:
     """No one rule suits every program, so there are several to choose from."""
     depth = _depths(graph)
     rankings = [list(range(graph.size)), sorted(range(graph.size), key=depth.__getitem__)]
-    if graph.collectives:
+    if graph.movable:
         rankings += [_by_stage(graph, depth), _by_critical_path(graph)]
     held = _held_bytes(graph)
     orders: list[Order] = []
@@ -34,7 +34,7 @@ def _depths(graph: Graph) -> list[int]:
 
 def _by_stage(graph: Graph, depth: Sequence[int]) -> Order:
     """In each round of collectives, all the work for one before any for the next: this staggers chunks."""
-    starts = {transfer.start for transfer in graph.collectives if not graph.is_input[transfer.start]}
+    starts = {transfer.start for transfer in graph.movable if not graph.is_input[transfer.start]}
     stage: list[int] = []
     for needs in graph.before:
         stage.append(max((stage[needed] + (needed in starts) for needed in needs), default=0))
@@ -75,7 +75,7 @@ def _sunk(graph: Graph, ranking: Sequence[int], held: Sequence[int]) -> Order:
     rank = [0] * graph.size
     for place, node in enumerate(ranking):
         rank[node] = place
-    for transfer in graph.collectives:
+    for transfer in graph.movable:
         rank[transfer.done] = rank[transfer.start]
     alive = [False] * len(held)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from hlotool.hlo import Computation, Instruction
 from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.effects import main_computations
+from hlotool.passes.cleanup.synchronous import collectives_in
 from hlotool.passes.schedule.early_gathers import EarlyGathers
 from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph
@@ -52,6 +53,8 @@ class Pipeliner:
         loop = Loop(instruction)
         if loop.body not in self._allowances:
             return instruction
+        if self._facts.like_xla and not loop.body.find("dynamic-slice-start", "dynamic-update-slice-start"):
+            return instruction  # the compiler pipelines only the copies of offloaded activations
         graph = Graph(loop.body, self._facts)
         movable = self._movable(loop, graph, kind)
         if not movable:
@@ -89,15 +92,15 @@ class Pipeliner:
         """The dones of the collectives that may be moved, by node. Says why not of the others."""
         dones = {
             graph.instructions[transfer.done]: transfer.done
-            for transfer in graph.collectives
+            for transfer in graph.movable
             if graph.instructions[transfer.done].operands[0] is graph.instructions[transfer.start]
+            and not (self._facts.like_xla and collectives_in(graph.instructions[transfer.start]))
         }
         if not dones:
             return {}
         obstacle = loop.obstacle()
-        if any(
-            not transfer.links and transfer.seconds for transfer in graph.starts.values()
-        ) or loop.body.find("send", "recv", "send-done", "recv-done", "copy-start"):
+        placed = [graph.instructions[start] for start, transfer in graph.starts.items() if not transfer.links]
+        if not all(map(collectives_in, placed)) or loop.body.find("send", "recv", "send-done", "recv-done"):
             obstacle = "it holds prefetches or other transfers that are tied to their iteration"
         if obstacle:
             if kind is EarlyGathers:  # the first to be tried

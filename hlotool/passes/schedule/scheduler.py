@@ -53,7 +53,7 @@ class Scheduler:
             graph = self._graphs[computation] = Graph(computation, self._facts)
             bases = [list(range(graph.size))]
             # A compiler that placed prefetches did so for its own order of the work.
-            if not self._was_scheduled or len(graph.starts) == len(graph.collectives):
+            if not self._was_scheduled or len(graph.starts) == len(graph.movable):
                 bases += [order for order in lean_orders(graph) if order != bases[0]]
             self._bases[computation] = bases
             leanest = min(bases, key=graph.buffers.peak)
@@ -125,10 +125,10 @@ class Scheduler:
 
     def _report(self, graph: Graph, chosen: Candidate) -> None:
         given = list(range(graph.size))
-        if chosen.order != given and graph.collectives:
+        if chosen.order != given and graph.movable:
             gain = graph.replay(given)[0] - chosen.seconds
             self._context.changed(graph.computation.name, "reordered it to hide its collectives", gain)
-        for transfer in graph.collectives:
+        for transfer in graph.movable:
             if transfer.seconds and chosen.waits.get(transfer.done, 0.0) > transfer.seconds / 2:
                 self._context.declined(
                     graph.instructions[transfer.start],

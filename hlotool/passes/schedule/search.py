@@ -56,7 +56,7 @@ def best_order(graph: Graph, bases: Sequence[Order], allowance: Allowance) -> Ca
         return min(first, Candidate.of(graph, hidden(graph, first.order, budget)), key=score)
 
     plain = sorted((Candidate.of(graph, base) for base in bases), key=lambda candidate: candidate.peak)
-    if not graph.collectives:
+    if not graph.movable:
         return plain[0]
     tried: list[tuple[Candidate, Candidate]] = []
     for base in plain:

@@ -139,5 +139,48 @@ def test_a_second_run_moves_nothing_further(scan, schedule):
     assert "moved" not in schedule(schedule(scan(), force=True).module, force=True).changes
 
 
+def test_like_xla_moves_no_collective(scan, schedule):
+    assert "moved" not in schedule(scan(n=4096, b=65536), like_xla=True).changes
+
+
+def test_like_xla_fetches_from_the_host_an_iteration_ahead(program, schedule):
+    stack, layer, x = "f32[16,8192,512]{2,1,0:S(5)}", "f32[1,8192,512]", "f32[262144,8192]"
+    state = f"(s32[], {stack}, {x}, f32[262144,512])"
+    module = program(f"""
+    body {{
+      s = {state} parameter(0)
+      i = get-tuple-element(s), index=0
+      stack = get-tuple-element(s), index=1
+      x = get-tuple-element(s), index=2
+      zero = s32[] constant(0)
+      one = s32[] constant(1)
+      fetch = (({stack}, s32[], s32[], s32[]), {layer}, u32[]) dynamic-slice-start(stack, i, zero, zero),
+        dynamic_slice_sizes={{1,8192,512}}
+      fetched = {layer} dynamic-slice-done(fetch)
+      w = f32[8192,512] reshape(fetched)
+      y = f32[262144,512] dot(x, w), MATMUL
+      next = add(i, one)
+      ROOT t = tuple(next, stack, x, y)
+    }}
+    more {{
+      cs = {state} parameter(0)
+      ci = get-tuple-element(cs), index=0
+      last = s32[] constant(16)
+      ROOT go = pred[] compare(ci, last), direction=LT
+    }}
+    ENTRY main_spmd {{
+      init = {state} parameter(0)
+      first = s32[] constant(0)
+      a = get-tuple-element(init), index=1
+      b = get-tuple-element(init), index=2
+      c = get-tuple-element(init), index=3
+      from = tuple(first, a, b, c)
+      ROOT loop = {state} while(from), condition=more, body=body
+    }}""")
+    (loop,) = schedule(module, like_xla=True).module.find("while")
+    order = [i.opcode for i in loop.callee("body") if i.opcode.startswith(("dot", "dynamic-slice"))]
+    assert order == ["dynamic-slice-start", "dot", "dynamic-slice-done"]
+
+
 def test_golden(scan, schedule, hlo_golden):
     hlo_golden(schedule(scan(), force=True).module)

@@ -250,6 +250,20 @@ def test_reorder_only_never_overwrites_what_is_still_to_be_read(program, schedul
     assert names.index("reader") < names.index("writer")
 
 
+def test_a_copy_from_the_host_is_hidden_too(program, schedule):
+    on_host = "f32[512,8192]{1,0:S(5)}"
+    text = entry(
+        f"x = {BIG} parameter(0)",
+        f"far = {on_host} parameter(1)",
+        f"y = {BIG} dot(x, x), MATMUL",
+        f"fetch = (f32[512,8192], {on_host}, u32[]) copy-start(far)",
+        "near = f32[512,8192] copy-done(fetch)",
+        "z = f32[512,8192] dot(near, y), MATMUL",
+    )
+    names = schedule(program(text)).names
+    assert names.index("fetch") < names.index("y") < names.index("near")
+
+
 def test_a_long_chain_needs_no_recursion(program, schedule):
     steps = [f"x{n + 1} = f32[8] negate(x{n})" for n in range(5000)]
     text = entry("x0 = f32[8] parameter(0)", *steps, "r = f32[8] all-reduce(x5000), to_apply=sum, ALL")
