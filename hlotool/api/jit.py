@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from hlotool.api.jit_planning import DECOMPOSITIONS, Planner
 from hlotool.api.modelling import ModelOptions
-from hlotool.api.optimizing import Optimization, optimize, run_passes
+from hlotool.api.optimizing import Optimization
 from hlotool.hlo import Module
 from hlotool.passes.choosing import PassLike, choose_passes
 
-DATAFLOW_PIPELINE = ("decompose-collectives", "over-decompose")
 _REDONE_BY_XLA = {
     "fusion": "XLA fuses the program again, so the fusions made here are not the ones that run",
     "schedule": "XLA schedules the program again, so the order set here is lost; hlotool.inside_xla keeps it",
@@ -39,18 +39,20 @@ def jit(
         return functools.partial(
             jit, passes=passes, force=force, dump_to=dump_to, on_rewrite=on_rewrite, **options
         )
-    pipeline = choose_passes(DATAFLOW_PIPELINE if passes is None else passes)
+    pipeline = choose_passes(DECOMPOSITIONS if passes is None else passes)
     for chosen in pipeline:
         if chosen.name in _REDONE_BY_XLA:
             warnings.warn(f"hlotool.jit: {_REDONE_BY_XLA[chosen.name]}", stacklevel=2)
     machine: Any = {name: options.pop(name) for name in ModelOptions.__optional_keys__ & options.keys()}
 
-    def rewrite(module: Module) -> Module:
-        if on_rewrite is None:
-            return optimize(module, pipeline, force=force, dump_to=dump_to, **machine)
-        outcome = run_passes(module, pipeline, force=force, dump_to=dump_to, **machine)
-        on_rewrite(outcome)
-        return outcome.module
+    may_reorder = passes is None and not force
+    planner = Planner(pipeline, may_reorder, force, dump_to, machine, wants_report=on_rewrite is not None)
+
+    def rewrite(module: Module) -> tuple[Module, dict[str, Any]]:
+        outcome, tpu_flags = planner.plan(module)
+        if on_rewrite:
+            on_rewrite(outcome)
+        return outcome.module, tpu_flags
 
     from hlotool.xla.jit.function import RewrittenFunction  # imports JAX
 

@@ -17,14 +17,15 @@ from hlotool.xla.environment import protect_process
 from hlotool.xla.jit.partitioning import Partitioned, partition
 from hlotool.xla.lowering import mesh_of, program_of
 from hlotool.xla.portable import portable
-from hlotool.xla.target import chip_of_device_kind
+from hlotool.xla.target import COLLECTIVE_FLAGS, chip_of_device_kind
 
 protect_process()
 
 import jax  # noqa: E402
 from jax._src.lib.mlir import ir  # noqa: E402
 
-Rewrite = Callable[[Module], Module]
+Rewrite = Callable[[Module], tuple[Module, dict[str, Any]]]
+"""Gives the new module, and flags for the TPU compiler."""
 
 _SHARDING_ATTRIBUTES = ("sdy.sharding", "mhlo.sharding")
 
@@ -37,13 +38,17 @@ def rewritten(lowered: Any, rewrite: Rewrite) -> Any:
             f"hlotool.jit can't rewrite {computation._name}: it {unsupported}",
             hint="Take that out of the function, or run the passes with hlotool.inside_xla.",
         )
-    before = partition(program_of(computation), mesh)
+    program = program_of(computation)
+    before = partition(program, mesh)
     before.module.hints.update(_machine_hints(computation, mesh))
-    after = portable(rewrite(before.module.copy()))
+    after, tpu_flags = rewrite(before.module.copy())
+    after = portable(after)
     _check_signature(portable(before.module), after)
-    if "tpu" not in computation._platforms:
-        replace_markers(after)
     replacement = copy.copy(computation)
+    if "tpu" in computation._platforms:
+        replacement._compiler_options_kvs += tuple(_beside(tpu_flags, program.tpu_flags()).items())
+    else:
+        replace_markers(after)
     replacement._hlo = _lower(after, before, computation, mesh)
     replacement._executable = None
     _copy_signature_notes(computation.stablehlo(), replacement._hlo)
@@ -66,6 +71,13 @@ def _unsupported(computation: Any, mesh: Any) -> Iterator[str]:
         yield "takes or returns an unreduced array"
     if mesh is None and facts["num_devices"] > 1:
         yield "spans several devices without a jax.sharding.Mesh"
+
+
+def _beside(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
+    """The user's flags win. Those on collectives depend on each other, so one of theirs ousts ours."""
+    on_collectives = {name for flags in COLLECTIVE_FLAGS.values() for name in flags}
+    taken = users.keys() | (on_collectives if users.keys() & on_collectives else set())
+    return {name: value for name, value in ours.items() if name not in taken}
 
 
 def _machine_hints(computation: Any, mesh: Any) -> dict[str, str]:

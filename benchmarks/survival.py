@@ -1,0 +1,137 @@
+"""Whether the gains of our passes survive the TPU compiler, and how they compare with its own.
+
+    python benchmarks/survival.py [--accept] [--keep DIR] [SAMPLE[:CHIP]...]
+
+Each sample is compiled by libtpu at full size: plain, with each of XLA's own ways to overlap switched on,
+and through `hlotool.jit`. What comes out is timed by `hlotool.estimate`, so every figure is modelled.
+A compile is stopped once XLA has fused, scheduled and placed the module, which is a twentieth of its time.
+
+With --accept, every sample is instead compiled to the end at its small size, with both decompositions forced.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import hlotool
+from hlotool.xla.environment import protect_process
+from hlotool.xla.target import COLLECTIVE_FLAGS, Target
+from hlotool.xla.worker import run_in_child
+
+SAMPLES = Path(__file__).resolve().parent.parent / "samples"
+TARGETS = {
+    "v5p": Target("v5p", (2, 2, 1), 1, 4),
+    "v6e": Target("v6e", (2, 2), 1, 4),
+    "7x": Target("7x", (2, 2, 1), 1, 8),
+}
+COMPARED = ["ffn_sequence_parallel", "ffn_tensor_parallel", "transformer_tensor_parallel", "transformer_fsdp"]
+NOT_SAMPLES = ("common", "regenerate", "transformer_model")
+
+COLLECTIVE_MATMUL = {
+    "post-SPMD": {
+        "xla_tpu_all_gather_collective_matmul_mode": "post_spmd",
+        "xla_tpu_reduce_scatter_collective_matmul_mode": "post_spmd",
+    },
+    "windowed einsum": {
+        "xla_jf_spmd_threshold_for_windowed_einsum_mib": 0,
+        "xla_tpu_enable_windowed_einsum_for_all_gather": True,
+        "xla_tpu_enable_windowed_einsum_for_reduce_scatter": True,
+        "xla_tpu_spmd_bidirectional_windowed_einsum": True,
+        "xla_tpu_spmd_unroll_windowed_einsum": True,
+    },
+}
+# hlotool.jit may switch this on, so XLA gets it too, alone and with its collective matmul.
+OFFLOAD = {
+    "SparseCore": COLLECTIVE_FLAGS["sparsecore"],
+    "both": COLLECTIVE_FLAGS["sparsecore"] | COLLECTIVE_MATMUL["post-SPMD"],
+}
+XLAS_OWN = COLLECTIVE_MATMUL | OFFLOAD
+
+
+def machine(target):
+    return {"chip": target.chip, "topology": "x".join(map(str, target.topology))}
+
+
+def optimized_text(program, target, flags):
+    with tempfile.TemporaryDirectory() as folder:
+
+        def dumped():
+            # XLA writes the buffer assignment next, so by then the module's file is whole.
+            if list(Path(folder).glob("*.after_optimizations-buffer-assignment.txt")):
+                return next(Path(folder).glob("*.after_optimizations.txt")).read_text()
+            return None
+
+        options = program.compiler_options | flags | {"xla_dump_to": folder, "xla_dump_hlo_as_text": True}
+        call = ("hlotool.xla.compiler:compile_for_tpu", program, options, target)
+        return run_in_child(*call, doing=f"compiling {program.name}", until=dumped, timeout=None)
+
+
+def compare(name, target, keep):
+    from hlotool.xla.lowering import lower_function
+
+    function, arguments = importlib.import_module(name).build("full", target.devices)
+
+    def milliseconds(label, jitted, flags):
+        kept = keep and keep / f"{name}.{target.chip}.{label.replace(' ', '-')}.hlo"
+        if kept and kept.exists() and label != "ours":
+            text = kept.read_text()
+        else:
+            text = optimized_text(lower_function(jitted, arguments, {}, target), target, flags)
+        if kept:
+            kept.write_text(text)
+        return 1e3 * hlotool.estimate(hlotool.parse(text), **machine(target)).step_seconds
+
+    reports = []
+    ours = milliseconds("ours", hlotool.jit(function, on_rewrite=reports.append, **machine(target)), {})
+    plain = milliseconds("plain", function, {})
+    theirs = {label: milliseconds(label, function, flags) for label, flags in XLAS_OWN.items()}
+    best = min(plain, *theirs.values())
+    fired = ", ".join(report.name for report in reports[0].passes if report.changed) or "none"
+    verdict = "LOSES" if ours > best * 1.005 else "level" if ours > best * 0.995 else "ahead"
+    times = " | ".join(f"{time:.2f}" for time in (plain, *theirs.values(), ours))
+    print(f"| `{name}` | {target.chip} | {times} | {best / ours:.2f}x, {verdict} | {fired} |", flush=True)
+
+
+def accept(name, target):
+    function, arguments = importlib.import_module(name).build("small", target.devices)
+    reports = []
+    forced = hlotool.jit(function, force=True, on_rewrite=reports.append, **machine(target))
+    try:
+        hlotool.dump(forced, *arguments, stage="compiled", **machine(target))
+    except hlotool.HloError as error:
+        print(f"{name} on {target.chip}: REFUSED: {error}", flush=True)
+        return False
+    changes = sum(len(report.changes) for report in reports[0].passes)
+    print(f"{name} on {target.chip}: accepted, with {changes} rewrites", flush=True)
+    return True
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="SAMPLE[:CHIP]")
+    parser.add_argument("--accept", action="store_true")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the modules here, and reuse XLA's own")
+    options = parser.parse_args()
+    if options.keep:
+        options.keep.mkdir(parents=True, exist_ok=True)
+    os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+    protect_process()
+    sys.path.insert(0, str(SAMPLES))
+    every = sorted(path.stem for path in SAMPLES.glob("*.py") if path.stem not in NOT_SAMPLES)
+    asked = [case.partition(":") for case in options.cases or (every if options.accept else COMPARED)]
+    cases = [(name, TARGETS[chip]) for name, _, only in asked for chip in ([only] if only else TARGETS)]
+    if options.accept:
+        accepted = [accept(*case) for case in cases]
+        sys.exit(not all(accepted))
+    print("Modelled milliseconds a step\n")
+    print(f"| Sample | Chip | Plain | {' | '.join(XLAS_OWN)} | Ours | Against XLA's best | Passes |")
+    print("|---" * (6 + len(XLAS_OWN)) + "|", flush=True)
+    for case in cases:
+        compare(*case, options.keep)
+
+
+if __name__ == "__main__":
+    main()
