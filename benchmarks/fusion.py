@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import hlotool
+from hlotool.costmodel.layouts import CMEM, VMEM
 from hlotool.hlo import Module
 from hlotool.passes.cleanup.bitcasts import keeps_bytes
 from hlotool.passes.cleanup.sweep import sweep
@@ -60,7 +62,7 @@ def fusions_only(compiled: Module) -> Module:
             config = fusion.backend_config
             config.pop("window_config", None)
             fusion.attrs["backend_config"] = json.dumps(config)
-    return hlotool.parse(str(module).replace("S(1)", ""))
+    return hlotool.parse(re.sub(rf"S\(({VMEM}|{CMEM})\)", "", str(module)))
 
 
 def _only_moves(copy: hlotool.Instruction) -> bool:

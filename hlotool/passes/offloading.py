@@ -41,7 +41,7 @@ def offload_to_host(module: Module) -> int:
 
 
 def overlap_host_transfers(module: Module) -> None:
-    """After scheduling: stretches each over a whole trip. A fresh buffer stands for the other trip's value."""
+    """After scheduling: stretches each over a whole trip. A new buffer stands for the other trip's value."""
     for body in (loop.callee("body") for loop in module.find("while")):
         dones = [done for done in body.find(*_DONES) if touches_host(done.operands[0])]
         starts = [done.operands[0] for done in dones]
