@@ -32,8 +32,8 @@ def best_seconds(work, repeats=REPEATS):
     times = []
     for _ in range(repeats):
         # Each run starts as a new process would, with no shape remembered.
-        shape.shape_from_text.cache_clear()
-        shape._array.cache_clear()
+        for cached in (shape.shape_from_text, shape._array, shape._dimensions, shape._layout):
+            cached.cache_clear()
         gc.collect()
         start = time.perf_counter()
         kept = work()

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import lsq_linear
+from scipy.stats import t as student_t
 
 import hlotool
-from calibration.fitting import errors, median_and_worst, rounded, table
+from calibration.fitting import median_and_worst, rounded, table
 from hlotool.hlo import Module
 
 # Nothing but whole steps measures a kernel, so two constants are fitted here, for all chips together.
@@ -95,10 +96,13 @@ def calibrate(steps, constants):
     times = [step.measured for step in measured]
     source = f"{len(measured)} MaxText steps (AI-Hypercomputer/tpu-recipes and maxtext)"
     constants.set("common", _values(fitter.fit(measured)), f"fitted to {source}")
-    # Two or three steps a chip can't bound its error, so each takes the worst of all.
-    worst = math.ceil(100 * max(errors(held_out, times) + errors(times, held_out))) / 100
+    # Two or three steps a chip can't bound its error, so the chips share one interval.
+    spread = math.sqrt(np.mean(np.log(np.divide(held_out, times)) ** 2))
+    interval = round(
+        math.expm1(spread * student_t.ppf(0.99, len(times) - 2) * math.sqrt(1 + 1 / len(times))), 2
+    )
     for chip in sorted({step.case["chip"] for step in measured}):
-        constants.set(chip, {"step_error": worst}, f"the worst held-out error on {source}")
+        constants.set(chip, {"step_error": interval}, f"the 98% prediction interval of {source}")
 
     estimates = {step.name: step.estimate(constants.chip(step.case["chip"])) for step in steps}
     rooflines = [_roofline(estimates[step.name]) for step in measured]

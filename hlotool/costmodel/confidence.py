@@ -67,6 +67,6 @@ def _moves_activations(op: OpEstimate) -> bool:
 
 
 def step_range(step_seconds: float, error: float, doubtful_seconds: float) -> tuple[float, float]:
-    """`error` is relative, and is the worst seen on measured steps."""
+    """`error` is relative, and comes from the errors on measured steps."""
     doubt = _UNMEASURED_ERROR * doubtful_seconds
     return (step_seconds - doubt / 2) / (1 + error), step_seconds * (1 + error) + doubt

@@ -16,6 +16,7 @@ from hlotool.hlo import Instruction, Module, stages
 from hlotool.hlo.sources import SourceLocation, source_location
 
 SCHEMA = 1
+_BUFFERS_LISTED = 20
 
 
 @dataclass(slots=True, eq=False)
@@ -140,6 +141,10 @@ class Estimate:
             "hbm_bytes": self.hbm_bytes,
             "peak_hbm_bytes": self.peak_hbm_bytes,
             "fits_hbm": self.fits_hbm,
+            "peak_buffers": [
+                {"name": b.instruction.name, "shape": str(b.shape), "bytes": b.bytes, "kind": b.kind}
+                for b in self.memory.buffers[:_BUFFERS_LISTED]
+            ],
             "exposed_collective_seconds": self.exposed_collective_seconds,
             "breakdown": dict(self.breakdown),
             "ops": [_op_dict(op) for op in self.ops],

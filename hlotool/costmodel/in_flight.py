@@ -98,7 +98,7 @@ class InFlight:
     def _moving(self, idle: bool, drives: bool, chain: object) -> list[tuple[Flight, float]]:
         """The transfers that make progress now, each with its share of full speed."""
         claimed: dict[str, int] = {}
-        free_sparsecores = self._machine.sparsecores
+        free_sparsecores = max(self._machine.sparsecores, 1)
         moving = []
         candidates = list(islice(self._queue, _QUEUE_DEPTH))
         for flight in candidates:

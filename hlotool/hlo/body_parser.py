@@ -12,14 +12,13 @@ from hlotool.hlo.limits import MAX_NESTING
 from hlotool.hlo.module import Module
 from hlotool.hlo.shape import Shape, shape_from_text
 from hlotool.hlo.shape_rules import UNKNOWN, check_shape, infer_shape
-from hlotool.hlo.syntax import CUT_SHORT, NAME, SyntaxFault
+from hlotool.hlo.syntax import CUT_SHORT, INDEX_COMMENT, NAME, SyntaxFault
 
 # One instruction on one line, as XLA prints it, with another or the closing brace on the next.
 _PLAIN_LINE = re.compile(
     rf"\n( +)(ROOT )?%?({NAME}) = (\w+\[[^ \n]*+|\([^\n]*?\)) ([a-z][a-z0-9\-]*+)"
     r"\(([^()\n]*+)\)((?:, [^\n]*+)?)(?<!,)(?=\n(?: +[%\w][\w.\-]*+ [=%\w]|\}))"
 )
-_INDEX_COMMENT = re.compile(r"/\*index=\d+\*/")
 _PARAMETER_NUMBER = re.compile(r"[0-9]{1,9}")
 _ROOT = re.compile(r"ROOT\s+(?!=)")
 _OPCODE_CALL = re.compile(r"(?!b\()[a-z][a-z0-9\-]*\s*\(")
@@ -87,14 +86,16 @@ class BodyParser:
         operands: tuple[Instruction, ...]
         while match := _PLAIN_LINE.match(text, position):
             indent, is_root, name, shape_text, opcode, arguments, attributes = match.groups()
-            if name in by_name or (is_root and computation._root) or _needs_care(opcode, attributes):
+            if name in by_name or (is_root and computation._root):
+                break
+            if attributes and _needs_care(opcode, attributes):
                 break
             operands, payload = (), ""
             try:
                 shape = shapes.get(shape_text) or shapes.setdefault(shape_text, shape_from_text(shape_text))
                 if opcode == "parameter":
                     payload = arguments
-                    if not _PARAMETER_NUMBER.fullmatch(payload):
+                    if not payload.isdecimal() or len(payload) > 9:
                         break
                 elif opcode == "constant":
                     payload = arguments
@@ -102,7 +103,7 @@ class BodyParser:
                         break
                 elif arguments:
                     if "/" in arguments:
-                        arguments = _INDEX_COMMENT.sub("", arguments)
+                        arguments = INDEX_COMMENT.sub("", arguments)
                     operands = tuple([by_name[used] for used in arguments.replace("%", "").split(", ")])
             except (KeyError, SyntaxFault):
                 break
@@ -259,7 +260,7 @@ class BodyParser:
 
 def _needs_care(opcode: str, attributes: str) -> bool:
     """Whether a line's attributes go on below, are damaged, or hold instructions or control edges."""
-    return bool(attributes) and (
+    return (
         attributes.count("{") != attributes.count("}")
         or (attributes.count('"') % 2 == 1 and '\\"' not in attributes)
         or _CONTROL in attributes

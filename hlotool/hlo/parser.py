@@ -18,6 +18,7 @@ _TABLE = re.compile(
     rf"(?:\s*+\d+\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+"
 )
 _ENTRY = re.compile(r"ENTRY\s")
+_PLAIN_OPENING = re.compile(rf"(ENTRY )?%?({NAME}) (?:\{{|\([^\n{{]*+(?<= )\{{)(?=\n)")
 _BARE_INSTRUCTION = re.compile(rf"(?:ROOT\s+)?%?{NAME}\s*=")
 _RESULT_TYPE = re.compile(r"->[^\n]*?(?=\s*\{\s*(?:\n|//|/\*|ROOT\s|%?[\w.\-]+\s*=|\Z))")
 
@@ -79,22 +80,31 @@ def _module(cursor: Cursor, module: Module) -> Module:
 
 def _computation(cursor: Cursor, module: Module, bodies: BodyParser) -> None:
     start = cursor.skip()
-    if cursor.peek(_HEADER):
-        raise SyntaxFault("a second module starts here", start, "Use hlotool.load, which can choose one.")
-    is_entry = cursor.take(_ENTRY) is not None
-    name = cursor.name("a computation")
+    is_entry, name = _opening(cursor)
     if name in module._computations:
         raise SyntaxFault(f"the computation {name} is defined twice", start)
     if is_entry and module._entry is not None:
         raise SyntaxFault("a second computation is marked ENTRY", start)
+    computation = bodies.computation(name)
+    computation.attrs = cursor.attributes()
+    if is_entry:
+        module.entry = computation
+
+
+def _opening(cursor: Cursor) -> tuple[bool, str]:
+    """Whether it is the entry, and its name. The signature only repeats what the body says."""
+    if plain := _PLAIN_OPENING.match(cursor.text, cursor.position):
+        cursor.position = plain.end()
+        return plain.group(1) is not None, plain.group(2)
+    if cursor.peek(_HEADER):
+        hint = "Use hlotool.load, which can choose one."
+        raise SyntaxFault("a second module starts here", cursor.position, hint)
+    is_entry = cursor.take(_ENTRY) is not None
+    name = cursor.name("a computation")
     if cursor.at("("):
-        # The signature only repeats what the parameters and the root say.
         cursor.bracketed()
         if not cursor.take(_RESULT_TYPE):
             cursor.expect("->")
             cursor.shape()
     cursor.expect("{", f"'{{' to open the computation {name}")
-    computation = bodies.computation(name)
-    computation.attrs = cursor.attributes()
-    if is_entry:
-        module.entry = computation
+    return is_entry, name

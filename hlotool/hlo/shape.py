@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.limits import MAX_ELEMENTS, MAX_NESTING
-from hlotool.hlo.syntax import SyntaxFault, expected, skip_space
+from hlotool.hlo.syntax import INDEX_COMMENT, SyntaxFault, expected, skip_space
 
 _DTYPE = r"(?:pred|token|opaque|bf16|[suc]\d{1,3}|f\d{1,2}(?:e\d+m\d+\w*)?)"
 _LAYOUT = r"\{[\d, ]*(?::(?:[^{}]++|\{[^{}]*+\})*+)?\}"
 _ARRAY = re.compile(rf"({_DTYPE}) ?\[([^\[\]\n]*+)\](?: ?({_LAYOUT}))?")
+_COMMENT = re.compile(r"/\*.*?\*/")
+_INNER_TUPLE = re.compile(r"[( /]\(")
 _DIMENSION = re.compile(r"(<=)?\s*(\d{1,19})|\?")
 _LAYOUT_FIELD = re.compile(r"([A-Z]+|[#*])((?:\([^()]*\))+)")
 _BITS_OF_UNSIZED_TYPES = {"pred": 8, "token": 0, "opaque": 0, "tuple": 0}
@@ -199,6 +202,11 @@ def join_indexed(items: list[str]) -> str:
 @lru_cache(maxsize=1 << 14)
 def shape_from_text(text: str) -> Shape:
     """A dump has few distinct shapes, so each is read once and shared."""
+    if text.startswith("(") and text.endswith(")") and not _INNER_TUPLE.search(text):
+        # A flat tuple, such as a loop's state, mostly holds shapes that have been read already.
+        with suppress(SyntaxFault):
+            elements = [shape_from_text(part) for part in INDEX_COMMENT.sub("", text[1:-1]).split(", ")]
+            return Shape.tuple_of(elements)
     shape, end = scan_shape(text, 0)
     if end < len(text):
         raise expected("the end of the shape", text, end)
@@ -239,9 +247,14 @@ def scan_shape(text: str, position: int, depth: int = 0) -> tuple[Shape, int]:
 
 @lru_cache(maxsize=1 << 14)
 def _array(dtype: str, sizes: str, layout_text: str | None) -> Shape:
+    dims, marks = _dimensions(sizes)
+    return Shape(dtype, dims, _layout(layout_text, len(dims)) if layout_text else None, dynamic=marks)
+
+
+@lru_cache(maxsize=1 << 12)
+def _dimensions(text: str) -> tuple[tuple[int, ...], tuple[str, ...]]:
     dims, marks = [], []
-    sizes = re.sub(r"/\*.*?\*/", "", sizes)
-    for size in sizes.split(",") if sizes.strip() else ():
+    for size in _COMMENT.sub("", text).split(",") if text.strip() else ():
         match = _DIMENSION.fullmatch(size.strip())
         if not match:
             raise ValueError(f"{size[:24]!r} is not the size of a dimension")
@@ -249,10 +262,13 @@ def _array(dtype: str, sizes: str, layout_text: str | None) -> Shape:
         marks.append(match.group(1) or "" if match.group(2) else "?")
     if len(dims) > MAX_NESTING or math.prod(dims) >= MAX_ELEMENTS:
         raise ValueError("it has more elements or dimensions than XLA can hold")
-    layout = None
-    if layout_text:
-        order, _, details = layout_text[1:-1].partition(":")
-        layout = Layout(tuple(int(d) for d in order.replace(",", " ").split()), details)
-        if sorted(layout.minor_to_major) != list(range(len(dims))):
-            raise ValueError(f"its layout must name each of its {len(dims)} dimensions once")
-    return Shape(dtype, tuple(dims), layout, dynamic=tuple(marks) if any(marks) else ())
+    return tuple(dims), tuple(marks) if any(marks) else ()
+
+
+@lru_cache(maxsize=1 << 12)
+def _layout(text: str, rank: int) -> Layout:
+    order, _, details = text[1:-1].partition(":")
+    layout = Layout(tuple(int(d) for d in order.replace(",", " ").split()), details)
+    if sorted(layout.minor_to_major) != list(range(rank)):
+        raise ValueError(f"its layout must name each of its {rank} dimensions once")
+    return layout

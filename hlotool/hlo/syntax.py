@@ -20,6 +20,8 @@ def _braces(depth: int) -> str:
     return rf'\{{(?:[^{{}}"]++|{STRING}{inner})*+\}}'
 
 
+INDEX_COMMENT = re.compile(r"/\*index=\d+\*/")
+
 _SKIP_SPACE = re.compile(_SPACE)
 _ATTRIBUTE_NAME = re.compile(rf"{_SPACE},{_SPACE}({NAME}){_SPACE}={_SPACE}")
 # Nearly every value, in one match. The rest go through the loop in `value_end`.
