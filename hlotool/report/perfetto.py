@@ -14,7 +14,7 @@ from hlotool.advice.breakdowns.lanes import LANES, Bar, Nest, Sheet, sheets
 from hlotool.advice.breakdowns.scopes import Scopes
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Instruction
-from hlotool.hlo.sources import op_name, source_location
+from hlotool.hlo.sources import source_location
 from hlotool.report.lanes import LANE_TITLES
 from hlotool.report.terminal import PLACES
 from hlotool.report.units import printable
@@ -22,6 +22,7 @@ from hlotool.report.units import printable
 SCHEMA = 1
 _TRIPS_SHOWN = 4
 _MOST_SLICES = 200_000
+_LONGEST_SCOPE = 100
 _PROCESS = 1
 _Rows = dict[str, int]
 
@@ -95,10 +96,11 @@ class _Trace:
     def _op(self, bar: Bar) -> dict[str, Any]:
         instruction, cost = bar.span.instruction, bar.span.cost
         if instruction not in self._origins:
+            scope = self._scopes.of(instruction)
             self._origins[instruction] = {
                 "source": printable(str(source_location(instruction) or "")),
-                "op_name": printable(op_name(instruction)[-300:]),
-                "phase": self._scopes.of(instruction).phase,
+                "scope": printable("/".join(scope.path)[-_LONGEST_SCOPE:]),
+                "phase": scope.phase,
                 "matmul_flops": round(cost.matmul_flops),
                 "hbm_bytes": round(cost.hbm_bytes),
             }

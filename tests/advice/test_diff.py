@@ -182,3 +182,8 @@ def test_a_trip_count_goes_to_the_dump_that_has_the_loop():
     assert diff(before, after, trip_counts={"layers": 3, "scan": 3}).changes == ()
     with pytest.raises(hlotool.HloError, match="no loop named typo"):
         diff(before, after, trip_counts={"typo": 3})
+
+
+def test_an_op_that_changes_both_its_size_and_its_runs_is_still_matched():
+    after = training_step(trips=7, side=512).replace("dot(%again, %h)", "dot(%h, %again)")
+    assert {change.kind for change in diff(training_step(), after).changes} == {"changed", "retimed"}

@@ -166,3 +166,12 @@ def test_a_step_that_does_nothing_has_a_page_in_both_themes(show):
     page.reload()
     page.emulate_media(color_scheme="dark")
     assert light != dark == page.evaluate(background)
+
+
+@pytest.mark.browser
+def test_a_kernel_shows_its_blocks(show, cli, samples):
+    page = show(cli("analyze", samples / "dumps/pallas_matmul.compiled.hlo.xz", "--format", "html").stdout)
+    tiles = page.locator("#inspector dl").last.locator("dd").all_text_contents()
+    # samples/pallas_matmul.py multiplies 32768 / 4 rows by 8192 x 8192 weights, in tiles of 1024.
+    assert tiles[0] == "8 \u00d7 8 \u00d7 8"
+    assert tiles[1:] == ["bf16[1024,1024] of [8192,8192]"] * 3

@@ -42,9 +42,11 @@ _ROUNDS: tuple[Callable[[Traits], tuple[Hashable, ...]], ...] = (
     lambda t: (t.family, t.position, t.scope, t.line or ""),
     lambda t: (t.family, t.scope, t.line, t.op.runs),
     lambda t: (t.family, _named(t), t.op.runs),
+    lambda t: (t.family, t.scope, t.line),
     # With no source to go by, or none in common.
     lambda t: (t.family, t.size, t.op.runs, None if t.family == "vector op" and t.line else ""),
     lambda t: (t.structure,),
+    lambda t: (t.family, t.op.cost.transfer and t.op.cost.transfer.size_bytes),
     lambda t: (t.family, t.position),
 )
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from hlotool import __version__
 from hlotool.advice.breakdowns import totals
+from hlotool.advice.breakdowns.blocks import kernel_blocks
 from hlotool.advice.breakdowns.lanes import LANES, Sheet, sheets
 from hlotool.advice.breakdowns.roofline import roofline
 from hlotool.advice.findings import Finding
@@ -43,6 +44,7 @@ def page_data(estimate: Estimate, findings: Sequence[Finding]) -> _Json:
         "sources": [page.total(total) for total in totals.by_source(ops)],
         "roofline": page.roofline(),
         "memory": page.memory(),
+        "kernels": page.kernels(),
         "nodes": page.nodes(),
         "texts": [printable(_shortened(text)) for text in page.texts],
     }
@@ -113,6 +115,10 @@ class _Page:
             cost.tiles and asdict(cost.tiles),
             transfer and [transfer.kind, transfer.driver, transfer.group_size, round(transfer.size_bytes)],
         ]
+
+    def kernels(self) -> list[list[object]]:
+        found = kernel_blocks(self._estimate)
+        return [[self._nodes[call], asdict(found[call])] for call in found if call in self._nodes]
 
     def finding(self, finding: Finding) -> _Json:
         return {

@@ -10,6 +10,7 @@ data.nodes.forEach(([, , , operands], index) => {
   nodes[index].operands = operands.map((operand) => nodes[operand]);
   for (const operand of operands) nodes[operand].users.push(nodes[index]);
 });
+for (const [index, kernel] of data.kernels) nodes[index].kernel = kernel;
 
 const ops = data.ops.map((row) => {
   const [index, runs, resource, phase, source, opName, contents, seconds, stepSeconds, exposedSeconds,

@@ -23,10 +23,10 @@ function neighbourhood(centre) {
   return { shown, stubs };
 }
 
-function layOutGraph(centre) {
+function layOutGraph(centre, rankdir) {
   const { shown, stubs } = neighbourhood(centre);
   const ids = new Map([...shown, ...stubs].map((node, index) => [node, `n${index}`]));
-  const graph = new dagre.graphlib.Graph().setGraph({ nodesep: 12, ranksep: 40, marginx: 14, marginy: 14 });
+  const graph = new dagre.graphlib.Graph().setGraph({ rankdir, nodesep: 12, ranksep: 30, marginx: 14, marginy: 14 });
   for (const [node, id] of ids) graph.setNode(id, { node, width: node.isStub ? 84 : GRAPH.nodeWidth, height: node.isStub ? 24 : GRAPH.nodeHeight });
   const link = (from, to) => graph.setEdge(ids.get(from), ids.get(to), {});
   for (const node of shown) for (const operand of node.operands) if (shown.has(operand)) link(operand, node);
@@ -36,7 +36,10 @@ function layOutGraph(centre) {
 }
 
 function drawGraph(svg, centre) {
-  const graph = layOutGraph(centre);
+  const frame = svg.node().getBoundingClientRect();
+  const fittingScale = (layout) => Math.min(1, frame.width / layout.graph().width, frame.height / layout.graph().height);
+  // Downwards or to the right, whichever leaves the text larger.
+  const graph = d3.greatest(["TB", "LR"].map((rankdir) => layOutGraph(centre, rankdir)), fittingScale);
   svg.selectChildren().remove();
   svg.append("marker").attr("id", "arrow").attr("viewBox", "0 0 8 8").attr("refX", 8).attr("refY", 4)
     .attr("markerWidth", 7).attr("markerHeight", 7).attr("orient", "auto").append("path").attr("d", "M0,0L8,4L0,8z");
@@ -49,8 +52,7 @@ function drawGraph(svg, centre) {
     .each(function draw(box) { drawNode(d3.select(this), box, box.node === centre); });
 
   const { width, height } = graph.graph();
-  const frame = svg.node().getBoundingClientRect();
-  const scale = Math.min(1, frame.width / width, frame.height / height);
+  const scale = fittingScale(graph);
   const zoom = zoomBehaviour().scaleExtent([Math.min(scale, 0.3), 3]).on("zoom", ({ transform }) => canvas.attr("transform", transform));
   svg.call(zoom).call(zoom.transform, d3.zoomIdentity.translate((frame.width - scale * width) / 2, (frame.height - scale * height) / 2).scale(scale));
 }

@@ -10,7 +10,8 @@ function showInspector() {
       el("h3", chosen.name),
       factList(opFacts(chosen)),
       chosen.op && el("div.toolbar", button("Show in the timeline", () => events.call("locate", null, chosen))),
-      chosen.op?.tiles && tileDetails(chosen.op.tiles)));
+      chosen.op?.tiles && tileDetails(chosen.op.tiles),
+      chosen.kernel && blockDetails(chosen.kernel)));
     drawGraph(svg, chosen);
   };
   draw();
@@ -60,6 +61,14 @@ function tileDetails(tiles) {
     ]),
     tilePicture(m, n, k),
   ];
+}
+
+function blockDetails({ grid, blocks }) {
+  const rows = blocks.map((block) => [
+    block.is_input ? "Reads" : "Writes",
+    el("span.code", `${block.dtype}[${block.dims}] of [${block.array_dims}]`),
+  ]);
+  return [el("h3", "Tiles"), factList([["Grid", grid.map((size) => size ?? "data").join(" \u00d7 ") || "one step"], ...rows])];
 }
 
 /** The blocks of one step, to scale as far as they stay visible: left times right gives out. */

@@ -79,7 +79,7 @@ function walkSheets(x, visitor, sheet = step, start = 0, rows = NO_ROWS) {
     if (begin > to || begin + nest.seconds < from) continue;
     const period = nest.seconds / nest.trips;
     const inner = Object.fromEntries(Object.entries(rows).map(([lane, row]) => [lane, row + nest.firstRows[lane]]));
-    if (period * pixelsASecond < (nest.trips > 1 ? Math.min(Math.max(14, nest.body.bars.length / 60), 300) : 1)) {
+    if (period * pixelsASecond < (nest.trips > 1 ? Math.min(Math.max(4, nest.body.bars.length / 60), 300) : 1)) {
       visitor.trips?.(nest, 0, nest.trips, begin, rows);
       visitor.folded(nest, begin, inner);
       continue;
