@@ -14,6 +14,7 @@ from hlotool.hlo.shape import dtype_bits, is_float
 
 _REGISTER_ELEMENTS = SUBLANES * LANES
 _CYCLES_PER_CROSS_LANE_REGISTER = 2
+_IN_REGISTERS = opcodes.ELEMENTWISE | opcodes.MATMUL | {"broadcast", "reduce"}
 _INTEGER_DIVIDE_OPS = 20
 _RANDOM_OPS = 30  # about ten rounds of add, rotate and xor for each word
 
@@ -76,6 +77,15 @@ def _shuffle(node: Node) -> VectorWork:
     return VectorWork(0, node.shape.element_count)
 
 
+def _convert(node: Node) -> VectorWork:
+    """Registers hold f32, so bf16 costs only to unpack as it is loaded, and to pack two to a word."""
+    source = node.operands[0]
+    types = source.shape.dtype, node.shape.dtype
+    if types == ("bf16", "f32") and source.opcode in _IN_REGISTERS:
+        return _NONE
+    return VectorWork(0, node.shape.element_count / (2 if types == ("f32", "bf16") else 1))
+
+
 def _transcendental(node: Node) -> VectorWork:
     count = node.shape.element_count
     return VectorWork(count, 2 * count, 2 * count if node.opcode in ("power", "logistic") else count)
@@ -109,10 +119,17 @@ def _reduce(node: Node) -> VectorWork:
 
 def _reduce_window(node: Node) -> VectorWork:
     windowed = node.operands[1].shape if node.opcode == "select-and-scatter" else next(node.shape.leaves())
-    # The compiler splits a long window, as of a cumulative sum, into levels of at most 128.
-    taps = math.prod(min(window.size, LANES) for window in attributes.window(node.instruction))
+    sizes = zip(attributes.window(node.instruction), node.operands[0].shape.dims, strict=False)
+    taps = math.prod(_window_taps(window, size) for window, size in sizes)
     ops = windowed.element_count * max(taps - 1, 1) * _reducer_ops(node)
     return VectorWork(ops, ops)
+
+
+def _window_taps(window: attributes.WindowDimension, size: int) -> int:
+    if size > 1 and min(window.pad_low, window.pad_high) >= size - 1 and window.size >= 2 * size - 1:
+        return 2  # every window covers the whole row: the compiler's way to write a reduce and a broadcast
+    # It splits any other long window, as of a cumulative sum, into levels of at most 128.
+    return min(window.size, LANES)
 
 
 def sort_work(keys: int, length: int, arrays: int) -> VectorWork:
@@ -202,7 +219,7 @@ RULES: dict[str, _Rule] = {
     **dict.fromkeys(opcodes.TRANSCENDENTAL, _transcendental),
     **_each(_trigonometric, "acos asin atan2 cosine sine tan"),
     **_each(_divide, "divide remainder"),
-    **_each(_shuffle, "concatenate convert iota pad reduce-precision reverse"),
+    **_each(_shuffle, "iota reduce-precision reverse"),
     **_each(_relayout, "copy dynamic-reshape reshape transpose"),
     **_each(_reduce_window, "reduce-window select-and-scatter"),
     **_each(_sort, "sort topk"),
@@ -212,10 +229,11 @@ RULES: dict[str, _Rule] = {
     **_each(_mapped, "map scan"),
     **_each(
         _nothing,
-        """add-dependency after-all bitcast bitcast-convert broadcast constant domain dynamic-slice
-        dynamic-update-slice get-dimension-size get-tuple-element input opt-barrier parameter partition-id
-        replica-id rng-get-and-update-state set-dimension-size slice tuple""",
+        """add-dependency after-all bitcast bitcast-convert broadcast concatenate constant domain
+        dynamic-slice dynamic-update-slice get-dimension-size get-tuple-element input opt-barrier pad
+        parameter partition-id replica-id rng-get-and-update-state set-dimension-size slice tuple""",
     ),
+    "convert": _convert,
     "reduce": _reduce,
     "gather": _gather,
     "scatter": _scatter,
