@@ -27,28 +27,20 @@ TARGETS = {
     "v6e": Target("v6e", (2, 2), 1, 4),
     "7x": Target("7x", (2, 2, 1), 1, 8),
 }
-COMPARED = ["ffn_sequence_parallel", "ffn_tensor_parallel", "transformer_tensor_parallel", "transformer_fsdp"]
+COMPARED = ["ffn_sequence_parallel", "ffn_tensor_parallel", "transformer_tensor_parallel"]
 NOT_SAMPLES = ("common", "regenerate", "transformer_model")
 
+# The partitioner's older form, windowed einsum, doesn't fire on these samples even with a threshold of 0.
 COLLECTIVE_MATMUL = {
-    "post-SPMD": {
-        "xla_tpu_all_gather_collective_matmul_mode": "post_spmd",
-        "xla_tpu_reduce_scatter_collective_matmul_mode": "post_spmd",
-    },
-    "windowed einsum": {
-        "xla_jf_spmd_threshold_for_windowed_einsum_mib": 0,
-        "xla_tpu_enable_windowed_einsum_for_all_gather": True,
-        "xla_tpu_enable_windowed_einsum_for_reduce_scatter": True,
-        "xla_tpu_spmd_bidirectional_windowed_einsum": True,
-        "xla_tpu_spmd_unroll_windowed_einsum": True,
-    },
+    "xla_tpu_all_gather_collective_matmul_mode": "post_spmd",
+    "xla_tpu_reduce_scatter_collective_matmul_mode": "post_spmd",
 }
-# hlotool.jit may switch this on, so XLA gets it too, alone and with its collective matmul.
-OFFLOAD = {
+# hlotool.jit may switch SparseCore offload on, so XLA gets it too.
+XLAS_OWN = {
+    "Collective matmul": COLLECTIVE_MATMUL,
     "SparseCore": COLLECTIVE_FLAGS["sparsecore"],
-    "both": COLLECTIVE_FLAGS["sparsecore"] | COLLECTIVE_MATMUL["post-SPMD"],
+    "Both": COLLECTIVE_FLAGS["sparsecore"] | COLLECTIVE_MATMUL,
 }
-XLAS_OWN = COLLECTIVE_MATMUL | OFFLOAD
 
 
 def machine(target):
@@ -95,18 +87,25 @@ def compare(name, target, keep):
     print(f"| `{name}` | {target.chip} | {times} | {best / ours:.2f}x, {verdict} | {fired} |", flush=True)
 
 
-def accept(name, target):
-    function, arguments = importlib.import_module(name).build("small", target.devices)
-    reports = []
-    forced = hlotool.jit(function, force=True, on_rewrite=reports.append, **machine(target))
-    try:
-        hlotool.dump(forced, *arguments, stage="compiled", **machine(target))
-    except hlotool.HloError as error:
-        print(f"{name} on {target.chip}: REFUSED: {error}", flush=True)
-        return False
+def accept(name, targets):
+    """One rewritten program for four devices goes to each chip's compiler."""
+    from hlotool.xla.compiler import compile_for_tpu
+    from hlotool.xla.lowering import lower_function
+
+    function, arguments = importlib.import_module(name).build("small", 4)
+    reports, refusals = [], 0
+    options = {"collectives": "as-compiled", **machine(TARGETS["v6e"])}
+    forced = hlotool.jit(function, force=True, on_rewrite=reports.append, **options)
+    program = lower_function(forced, arguments, {}, TARGETS["v6e"])
     changes = sum(len(report.changes) for report in reports[0].passes)
-    print(f"{name} on {target.chip}: accepted, with {changes} rewrites", flush=True)
-    return True
+    for target in targets:
+        try:
+            compile_for_tpu(program, program.compiler_options, target)
+            print(f"{name} on {target.chip}: accepted, with {changes} rewrites", flush=True)
+        except RuntimeError as error:
+            print(f"{name} on {target.chip}: REFUSED: {error}", flush=True)
+            refusals += 1
+    return refusals
 
 
 def main():
@@ -122,15 +121,15 @@ def main():
     sys.path.insert(0, str(SAMPLES))
     every = sorted(path.stem for path in SAMPLES.glob("*.py") if path.stem not in NOT_SAMPLES)
     asked = [case.partition(":") for case in options.cases or (every if options.accept else COMPARED)]
-    cases = [(name, TARGETS[chip]) for name, _, only in asked for chip in ([only] if only else TARGETS)]
+    cases = [(name, [TARGETS[chip]] if chip else list(TARGETS.values())) for name, _, chip in asked]
     if options.accept:
-        accepted = [accept(*case) for case in cases]
-        sys.exit(not all(accepted))
+        sys.exit(sum(accept(*case) for case in cases) > 0)
     print("Modelled milliseconds a step\n")
     print(f"| Sample | Chip | Plain | {' | '.join(XLAS_OWN)} | Ours | Against XLA's best | Passes |")
     print("|---" * (6 + len(XLAS_OWN)) + "|", flush=True)
-    for case in cases:
-        compare(*case, options.keep)
+    for name, targets in cases:
+        for target in targets:
+            compare(name, target, options.keep)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ DECOMPOSITIONS = ("decompose-collectives", "over-decompose")
 # How each chip overlaps all-reduces, where that isn't its default.
 _OVERLAPPING_MODES = {"v5e": "fused", "v5p": "sparsecore", "v6e": "sparsecore"}
 _DEFAULT_MODE = "as-compiled"
+# XLA treats the flags as requests, and may still block. A ring of permutes needs none, so it wins a near tie.
+_WORTH_FLAGS = 1.03
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Planner:
         candidates = [(self._seconds(o.module, m), o, m) for o in rewritten for m in modes]
         if not candidates:
             return outcomes[-1], self._flags(mode)
-        seconds, best, best_mode = min(candidates, key=lambda candidate: candidate[0])
+        seconds, best, best_mode = min(candidates, key=lambda c: c[0] * (1 if c[2] == mode else _WORTH_FLAGS))
         plain = self._seconds(module, mode)
         if self.may_reorder and seconds >= plain:
             note = f"No rewrite was kept: the best was modelled at {seconds:.4g} s, against {plain:.4g} s."

@@ -70,6 +70,14 @@ def test_the_persistent_cache_neither_hides_nor_keeps_the_rewrite(tmp_path):
         compilation_cache.reset_cache()
 
 
+def test_a_function_from_hlotool_jit_is_compiled_again_for_the_block():
+    fast = hlotool.jit(activation, [])
+    results = [fast(X)]
+    with hlotool.inside_xla(tanh_to_double, modules="activation"):
+        results.append(fast(X))
+    np.testing.assert_allclose([*results, fast(X)], [np.tanh(X) + 1, 2 * X + 1, np.tanh(X) + 1], rtol=1e-6)
+
+
 def test_a_failing_pass_is_named_and_unregistered():
     def broken(module):
         raise KeyError("oops")
@@ -130,3 +138,15 @@ def test_a_pass_inside_the_tpu_compiler(tpu_mesh):
         with pytest.raises(hlotool.HloError, match="never ran on jit_activation"):
             compile_rewritten()
     assert hlotool.parse(activation.lower(x).compile().as_text()).find("tanh")
+
+
+@pytest.mark.tpu
+@pytest.mark.skipif(not TPU_CALLS_PASSES, reason="this jaxlib's TPU compiler never calls a Python pass")
+def test_the_order_of_schedule_holds_on_tpu(tpu_mesh, sample_module, monkeypatch):
+    sample = sample_module("ffn_tensor_parallel")
+    monkeypatch.setattr(sample, "line_of", lambda devices, axis: tpu_mesh("v6e", axis))
+    step, arguments = sample.build("small")
+    rings = hlotool.jit(step, "decompose-collectives", force=True, collectives="as-compiled")
+    with hlotool.inside_xla(Schedule(memory_limit=1), chip="v6e", modules="train_step") as record:
+        compiled = rings.lower(*arguments).compile()
+    assert_order_held(record[0], compiled)

@@ -119,3 +119,22 @@ def test_the_tpu_compiler_takes_the_rewritten_program(chip, tpu_mesh, sample_mod
     assert reports[0].machine.startswith(chip)
     assert opcode_count(compiled, "collective-permute") >= 6
     assert opcode_count(compiled, "all-gather") == 0
+
+
+def test_chunks_get_the_flags_that_let_them_overlap(samples):
+    from hlotool.api.jit_planning import Planner
+    from hlotool.passes.overdecompose import OverDecompose
+    from hlotool.xla.jit.lowering import _beside
+
+    module = hlotool.load(samples / "dumps/ffn_tensor_parallel.partitioned.hlo.xz")
+    offload = "xla_tpu_enable_sparse_core_collective_offload_all_reduce"
+
+    def flags(pipeline, **options):
+        return Planner(pipeline, False, True, None, options, wants_report=False).plan(module)[1]
+
+    ours = flags([OverDecompose(chunks=2)], chip="v6e")
+    assert ours[offload] is True
+    assert flags([OverDecompose(chunks=2)], chip="v6e", collectives="as-compiled") == {}
+    assert flags([], chip="v6e", vmem_limit="64MiB") == {"xla_tpu_scoped_vmem_limit_kib": 65536}
+    assert _beside(ours, {"xla_tpu_scoped_vmem_limit_kib": 1}) == ours
+    assert _beside(ours, {"xla_tpu_enable_async_collective_fusion": "true"}) == {}

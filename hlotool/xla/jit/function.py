@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -26,7 +28,8 @@ class RewrittenFunction:
         self._jitted: Any = function if is_jitted else jax.jit(function, **options)
         self._rewrite = rewrite
         self._lowered: dict[Hashable, Any] = {}  # by program
-        self._compiled: dict[Hashable, Any] = {}  # by signature; several may lower to one program
+        # By trace, so that `jax.clear_caches` clears this too, and then by placement.
+        self._compiled: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
         functools.update_wrapper(self, inspect.unwrap(function) if is_jitted else function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -35,11 +38,12 @@ class RewrittenFunction:
         self._refuse_tracers(leaves)
         traced = self._jitted.trace(*args, **kwargs)
         # JAX caches the trace under the static arguments, types and settings. Placement is ours to add.
-        key = (traced.jaxpr, tree, mesh_lib.get_concrete_mesh(), *map(_placement, leaves))
-        if key not in self._compiled:
+        compiled = self._compiled.setdefault(traced.jaxpr, {})
+        key = (tree, mesh_lib.get_concrete_mesh(), *map(_placement, leaves))
+        if key not in compiled:
             self._refuse_tracers(traced._consts)
-            self._compiled[key] = self._rewritten(traced.lower()).compile()
-        return self._compiled[key](*dynamic_args, **dynamic_kwargs)
+            compiled[key] = self._rewritten(traced.lower()).compile()
+        return compiled[key](*dynamic_args, **dynamic_kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -69,7 +73,10 @@ class RewrittenFunction:
         )
         if key not in self._lowered:
             self._lowered[key] = rewritten(lowered, self._rewrite)
-        return self._lowered[key]
+        # A lowering keeps its executable, which must not cross into or out of `inside_xla`.
+        fresh = copy.copy(self._lowered[key])
+        fresh._lowering = copy.copy(fresh._lowering)
+        return fresh
 
     def _without_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         info = self._jitted._jit_info
