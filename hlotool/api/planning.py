@@ -94,9 +94,13 @@ class Builder:
         self._children.close()
 
 
-def hlo_text(program: Program, stage: str, machine: Mapping[str, Any]) -> str:
-    """Call this only in one of `Residents`: it forks."""
-    return program_text(program, stage, machine, forking.partitioned_text)
+def hlo_text(program: Program, stage: str, machine: Mapping[str, Any]) -> tuple[str, int]:
+    """The dump, and how many arrays the partitioner had to replicate in order to reshard them.
+
+    The partitioned stage forks, so ask for it only in one of `Residents`.
+    """
+    partition = forking.Partitioner()
+    return program_text(program, stage, machine, partition), partition.replicated
 
 
 def toolchain() -> dict[str, str]:

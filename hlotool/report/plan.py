@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -40,8 +41,7 @@ def _summary(plan: Plan) -> Iterator[RenderableType]:
     table.add_row("Best", Text(_name(plan.best, plan), style="bold cyan"))
     table.add_row("Its mesh", printable(_mesh_call(plan.best, plan)))
     if plan.best.tied_with:
-        last = plan.best.tied_with[1]
-        others = "2 is" if last == 2 else f"2 to {last} are"
+        others = _runs(plan.best.tied_with) + (" is" if len(plan.best.tied_with) == 1 else " are")
         compiled = plan.best.figures and plan.best.figures.stage == "compiled"
         remedy = "Only the hardware can settle it." if compiled else "--compile N narrows it."
         table.add_row("Too close", f"{others} closer to it than the model's error. {remedy}")
@@ -67,8 +67,9 @@ def _ranking(plan: Plan, full: bool) -> Iterator[RenderableType]:
     table = Table(box=None, pad_edge=False, header_style="bold")
     table.add_column("#", justify="right", no_wrap=True)
     table.add_column("Candidate", overflow="fold")
-    for title in ("tokens/s", "step", "HBM", "ties"):
+    for title in ("tokens/s", "step", "HBM"):
         table.add_column(title, justify="right", no_wrap=True)
+    table.add_column("ties", max_width=14, overflow="fold")
     table.add_column("Where a token loses time to the best", overflow="fold")
     for entry in shown:
         assert entry.figures is not None and entry.tokens_per_second is not None
@@ -79,7 +80,7 @@ def _ranking(plan: Plan, full: bool) -> Iterator[RenderableType]:
             f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
             seconds_text(entry.figures.step_seconds),
             bytes_text(entry.figures.peak_hbm_bytes),
-            "{}-{}".format(*entry.tied_with) if entry.tied_with else "",
+            _runs(entry.tied_with),
             printable(entry.reason),
         )
     yield Text()
@@ -115,6 +116,12 @@ def _notes(plan: Plan) -> Iterator[RenderableType]:
             table.add_row("-", printable(note))
         yield heading("Notes")
         yield table
+
+
+def _runs(ranks: tuple[int, ...]) -> str:
+    """As in 1,3-6."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _name(entry: Entry, plan: Plan) -> str:

@@ -74,10 +74,11 @@ def plan(
         builder = stack.enter_context(contextlib.closing(Builder(build, args, given_choices, machine)))
         journal = Journal(None if save is None else Path(save), fresh=fresh)
         sizes, labels = offered(builder.menu(timeout), given_axes, given_choices)
+        fixed = {name: values[0] for name, values in labels.items() if len(values) == 1}
         tried = candidates(machine, sizes, labels, max_axes)
-        workers: Workers = ProcessPool(jobs) if dask is None else DaskCluster(dask)
+        workers: Workers = ProcessPool(jobs) if dask is None else DaskCluster(dask, log)
         stack.callback(workers.close)
-        search = Search(builder, workers, journal, machine, options, jobs, _folder(dumps), log)
+        search = Search(builder, workers, journal, machine, options, jobs, _folder(dumps), fixed, log)
         stack.callback(search.close)
         log(f"Trying {len(tried)} candidates on {machine} ({machine.devices} devices)")
         trials = search.run(tried, "partitioned", timeout)
@@ -87,7 +88,7 @@ def plan(
         machine=machine,
         ranked=tuple(ranked),
         dropped=tuple(dropped),
-        fixed_choices={name: values[0] for name, values in labels.items() if len(values) == 1},
+        fixed_choices=fixed,
         notes=tuple(notes(ranked, dropped, machine)),
     )
 

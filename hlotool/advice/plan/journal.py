@@ -100,7 +100,9 @@ def _record(fields: dict[str, Any]) -> Record | None:
     try:
         trial = fields["trial"]
         if figures := trial["figures"]:
-            figures = Figures(**{k: tuple(v) if isinstance(v, list) else v for k, v in figures.items()})
-        return Record(**fields | {"trial": Trial(**trial | {"figures": figures})})
+            figures.update({name: tuple(value) for name, value in figures.items() if isinstance(value, list)})
+            trial["figures"] = Figures(**figures)
+        fields["trial"] = Trial(**trial)
+        return Record(**fields)
     except (KeyError, TypeError, AttributeError):
         return None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from hlotool.advice.plan.results import Entry, Figures, Trial
 from hlotool.advice.plan.space import Candidate
 from hlotool.costmodel.machine import Machine
@@ -19,6 +21,7 @@ _COSTS = {
 _OTHER_OPS = "vector and HBM-bound ops"
 _SECOND_CAUSE = 0.4  # of the first, to be worth naming
 _MORE_FLOPS = 1.02
+_SAME = 1.0005
 _MEMORY_DOUBT = 0.15
 
 
@@ -34,13 +37,11 @@ def rank(
     fitting = [n for n, entry in enumerate(entries) if entry.status == "ranked"]
     fitting.sort(key=lambda n: (_figures(entries[n]).stage != "compiled", _cost(entries[n])))
     ranked = []
-    for place, n in enumerate(fitting, 1):
+    for place, (n, ties) in enumerate(zip(fitting, _ties([entries[n] for n in fitting]), strict=True), 1):
         entry, reasons = entries[n], [entries[n].reason]
         if place > 1:
             alike = entries if _figures(entry).stage == "compiled" else before
-            reasons.insert(0, why_slower(entry, alike[fitting[0]]))
-        tied = [p for p, other in enumerate(fitting, 1) if _tied(entry, entries[other])]
-        ties = (tied[0], tied[-1]) if len(tied) > 1 else None
+            reasons.insert(0, _why_slower(entry, alike[fitting[0]]))
         ranked.append(replace(entry, rank=place, tied_with=ties, reason="; ".join(filter(None, reasons))))
     dropped = [entry for entry in entries if entry.status != "ranked"]
     return ranked, sorted(dropped, key=lambda entry: entry.figures.peak_hbm_bytes if entry.figures else 0)
@@ -69,17 +70,20 @@ def notes(ranked: Sequence[Entry], dropped: Sequence[Entry], machine: Machine) -
     for reason in dict.fromkeys(reason for entry in ranked for reason in _figures(entry).unmodelled):
         yield f"Some times leave out what is not modelled: {reason}"
     if any(_figures(entry).stage != "compiled" for entry in ranked):
-        yield "Layouts that aren't compiled come from XLA's CPU partitioner, whose choices can differ."
+        yield (
+            "Layouts that aren't compiled come from XLA's CPU partitioner, and hlotool fused and scheduled "
+            "them. The TPU compiler's choices can differ."
+        )
     yield from best.assumptions
 
 
-def why_slower(loser: Entry, winner: Entry) -> str:
+def _why_slower(loser: Entry, winner: Entry) -> str:
     """The largest differences in time for a token, each as a share of the winner's time."""
     theirs, ours = _parts(winner), _parts(loser)
     extra = {name: (seconds - theirs.get(name, 0)) / _cost(winner) for name, seconds in ours.items()}
     causes = sorted(extra, key=lambda name: -extra[name])[:2]
-    if _cost(loser) <= _cost(winner) * 1.0005:
-        return "as fast" if _cost(loser) >= _cost(winner) / 1.0005 else "faster before the best was compiled"
+    if _cost(loser) <= _cost(winner) * _SAME:
+        return "as fast" if _cost(loser) >= _cost(winner) / _SAME else "faster before the best was compiled"
     causes = [name for name in causes if extra[name] >= _SECOND_CAUSE * extra[causes[0]]]
     return ", ".join(f"{_percent(extra[name])} {_cause(name, loser, winner)}" for name in causes)
 
@@ -116,6 +120,9 @@ def _entry(candidate: Candidate, trial: Trial, machine: Machine) -> Entry:
     if trial.figures and trial.figures.peak_hbm_bytes > machine.hbm_bytes:
         need, has = trial.figures.peak_hbm_bytes / 2**30, machine.hbm_bytes / 2**30
         status, reason = "too-large", f"needs {need:,.1f} GiB of HBM, and has {has:,.1f}"
+    if count := trial.figures and trial.figures.replicated_arrays:
+        warning = f"XLA replicates {count} array{'s' * (count > 1)} to reshard: add sharding constraints"
+        reason = f"{reason}; {warning}" if reason else warning
     return Entry(
         candidate=candidate, status=status, reason=reason, tokens=trial.tokens, figures=trial.figures
     )
@@ -130,11 +137,14 @@ def _after_compile(entry: Entry, compiled: Trial | None, machine: Machine) -> En
     return _entry(entry.candidate, compiled, machine)
 
 
-def _tied(one: Entry, other: Entry) -> bool:
-    """Whether the slower's likely range reaches the faster's estimate."""
-    faster, slower = sorted((one, other), key=_cost)
-    alike = _figures(one).stage == _figures(other).stage
-    return alike and _figures(slower).step_seconds_range[0] / slower.tokens <= _cost(faster)
+def _ties(ranked: Sequence[Entry]) -> Iterator[tuple[int, ...]]:
+    """Two of one stage tie if the slower's likely range reaches the faster's estimate."""
+    costs = np.array([_cost(entry) for entry in ranked])
+    lows = np.array([_figures(entry).step_seconds_range[0] / entry.tokens for entry in ranked])
+    stages = np.array([_figures(entry).stage for entry in ranked])
+    for n in range(len(ranked)):
+        tied = (lows <= costs[n]) & (lows[n] <= costs) & (stages == stages[n])
+        yield tuple(other + 1 for other in np.flatnonzero(tied).tolist() if other != n)
 
 
 def _cost(entry: Entry) -> float:

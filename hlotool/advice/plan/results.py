@@ -24,6 +24,8 @@ class Figures:
     breakdown: dict[str, float]
     waits: dict[str, float]
     """The seconds for which compute waits, by the kind of collective and its axes."""
+    replicated_arrays: int = 0
+    """Those that XLA's partitioner could reshard only by replicating them."""
     assumptions: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
 
@@ -37,6 +39,8 @@ class Trial:
     reason: str = ""
     tokens: float = 0
     figures: Figures | None = None
+    dump_digest: str | None = None
+    """Of the HLO text, if that was written."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +55,8 @@ class Entry:
     tokens: float = 0
     figures: Figures | None = None
     rank: int | None = None
-    tied_with: tuple[int, int] | None = None
-    """The first and last rank that the model can't tell from this one, if there is any other."""
+    tied_with: tuple[int, ...] = ()
+    """The ranks that are closer to this one than the model's error."""
 
     @property
     def tokens_per_second(self) -> float | None:

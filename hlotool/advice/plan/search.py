@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from hlotool.advice.plan.journal import Journal, Record
-from hlotool.advice.plan.results import Trial
+from hlotool.advice.plan.results import Figures, Trial
 from hlotool.advice.plan.space import Candidate
 from hlotool.advice.plan.timing import Job
 from hlotool.advice.plan.workers import Workers
-from hlotool.api.planning import Builder, ChildError, Traced, toolchain
+from hlotool.api.planning import Builder, ChildError, Label, Traced, toolchain
 from hlotool.costmodel.machine import Machine
 from hlotool.hlo.errors import HloError
 
@@ -35,6 +35,7 @@ class Search:
     machine_options: dict[str, Any]
     jobs: int
     dumps: Path | None
+    fixed_choices: dict[str, Label]
     log: Callable[[str], None]
 
     def __post_init__(self) -> None:
@@ -53,7 +54,8 @@ class Search:
         waiting = {n: candidate for n, candidate in enumerate(candidates) if n not in trials}
         for number, trial in self._finish(waiting, stage, timeout):
             trials[number] = trial
-            self.log(f"[{len(trials)}/{len(candidates)}] {candidates[number]}: {_outcome(trial)}")
+            name = candidates[number].name(self.fixed_choices)
+            self.log(f"[{len(trials)}/{len(candidates)}] {name}: {_outcome(trial)}")
         return [trials[number] for number in range(len(candidates))]
 
     def _finish(
@@ -92,15 +94,17 @@ class Search:
         job = Job(candidate, traced.program, stage, self.machine_options, self.dumps is not None)
         return self.workers.submit(job, timeout)
 
-    def _timed(self, candidate: Candidate, stage: str, figures: Any, text: str | None) -> Trial:
+    def _timed(self, candidate: Candidate, stage: str, figures: Figures, text: str | None) -> Trial:
+        digest = None
         if text is not None and (path := self._dump_path(candidate, stage)):
             try:
                 path.write_bytes(text.encode("utf-8", "surrogateescape"))
+                digest = _file_digest(path)
             except OSError as error:
                 self.log(f"note: can't write {path}: {error.strerror}")
         if not figures.step_seconds:
             return Trial(status="failed", reason="the step does no work: it must return what it computes")
-        return Trial(status="timed", figures=figures)
+        return Trial(status="timed", figures=figures, dump_digest=digest)
 
     def _saved(self, candidate: Candidate, stage: str) -> Trial | None:
         """A saved trial, if neither the code nor anything that it read has changed."""
@@ -118,7 +122,10 @@ class Search:
     def _records(self, candidate: Candidate, stage: str) -> list[Record]:
         path = self._dump_path(candidate, stage)
         records = self.journal.find(self._key(candidate, stage))
-        return [record for record in records if not (path and record.trial.figures) or path.exists()]
+        if path is None:
+            return records
+        there = _file_digest(path)
+        return [r for r in records if not r.trial.figures or (there and r.trial.dump_digest == there)]
 
     def _save(self, candidate: Candidate, stage: str, trial: Trial, traced: Traced | None) -> Trial:
         """Failures aren't saved. They may be the computer's, and the next search tries them again."""
@@ -145,6 +152,10 @@ def dump_name(candidate: Candidate, stage: str) -> str:
     return f"{name}.{stage}.hlo"
 
 
+def _file_digest(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
 def _failure(future: Future[Any], timeout: float | None) -> Trial | None:
     try:
         future.result()
@@ -155,7 +166,7 @@ def _failure(future: Future[Any], timeout: float | None) -> Trial | None:
             used = _HBM_USED.search(error.message)
             need = f": it needs {used[1]} of {used[2]}" if used else ""
             return Trial(status="too-large", reason=f"the TPU compiler ran out of HBM{need}")
-        return Trial(status="failed", reason=error.message.partition("\n")[0])
+        return Trial(status="failed", reason=error.message.partition("\n")[0].removeprefix("XLA "))
     except Exception as error:  # a cluster has its own ways to lose a job
         return Trial(status="failed", reason=f"{type(error).__name__}: {error}")
     return None

@@ -30,11 +30,12 @@ class Job:
 
 
 def run(job: Job) -> tuple[Figures, str | None]:
-    text = hlo_text(job.program, job.stage, job.machine | {"mesh": None})
-    options = job.machine | {"mesh": tuple(job.candidate.mesh.values())}
+    text, replicated = hlo_text(job.program, job.stage, job.machine | {"mesh": None})
+    options: dict[str, Any] = job.machine | {"mesh": tuple(job.candidate.mesh.values())}
     if job.stage == "compiled":
         options["collectives"] = _as_compiled(options["collectives"])
-    return figures(estimate(parse(text), **options), job.candidate), text if job.wants_text else None
+    figures = _figures(estimate(parse(text), **options), job.candidate, replicated)
+    return figures, text if job.wants_text else None
 
 
 def _as_compiled(collectives: str) -> str:
@@ -42,7 +43,7 @@ def _as_compiled(collectives: str) -> str:
     return collectives if collectives == "coprocessor" else "as-compiled"
 
 
-def figures(result: Estimate, candidate: Candidate) -> Figures:
+def _figures(result: Estimate, candidate: Candidate, replicated: int) -> Figures:
     waits: dict[str, float] = {}
     for op in result.ops:
         if op.exposed_seconds and (transfer := op.cost.transfer) and transfer.is_network:
@@ -59,7 +60,9 @@ def figures(result: Estimate, candidate: Candidate) -> Figures:
         matmul_flops=result.matmul_flops,
         breakdown=result.breakdown,
         waits=waits,
-        assumptions=result.assumptions,
+        replicated_arrays=replicated,
+        # One of them offers an option of `analyze`. The plan's notes say the same without it.
+        assumptions=tuple(note for note in result.assumptions if "--as-is" not in note),
         unmodelled=tuple(dict.fromkeys(item.reason for item in result.unmodelled)),
     )
 

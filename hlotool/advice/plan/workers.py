@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -41,7 +42,7 @@ class ProcessPool:
 class DaskCluster:
     local = False
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, log: Callable[[str], None]) -> None:
         try:
             from distributed import Client
         except ImportError as error:
@@ -56,9 +57,16 @@ class DaskCluster:
                 hint="Give the address that `dask scheduler` prints, such as tcp://HOST:8786.",
             ) from error
         self._executor = self._client.get_executor(pure=False)
+        threads = sum(self._client.nthreads().values())
+        log(f"The cluster runs {threads} at once" if threads else "The cluster has no workers yet: waiting")
 
     def submit(self, job: Job, timeout: float | None) -> Future[Any]:
-        future: Future[Any] = self._executor.submit(_time_on_cluster, job, timeout, __version__)
+        try:
+            future: Future[Any] = self._executor.submit(_time_on_cluster, job, timeout, __version__)
+        except Exception as error:
+            raise HloError(
+                f"lost the Dask scheduler: {error}", hint="A saved search goes on from here."
+            ) from error
         return future
 
     def close(self) -> None:

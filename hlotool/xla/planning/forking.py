@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -19,22 +20,31 @@ from hlotool.xla.program import Program
 from hlotool.xla.worker import exit_with
 
 _POLL_SECONDS = 0.01
+_REPLICATED = b"Involuntary full rematerialization"
 
 
-def partitioned_text(program: Program, *args: Any, **options: Any) -> str:
-    """`stages.partitioned_text`, which it falls back on: that can say why a compile fails."""
-    if sys.platform == "linux":  # elsewhere, system libraries don't survive a fork
-        with stages.watch_partitioner(program.devices) as watch:
-            if text := _in_fork(program, watch):
-                return text
-    return stages.partitioned_text(program, *args, **options)
+class Partitioner:
+    """Stands in for `stages.partitioned_text`, and falls back on it: that can say why a compile fails."""
+
+    replicated = 0
+    """The arrays that XLA could reshard only by replicating them."""
+
+    def __call__(self, program: Program, *args: Any, **options: Any) -> str:
+        if sys.platform == "linux":  # elsewhere, system libraries don't survive a fork
+            with stages.watch_partitioner(program.devices) as watch, tempfile.TemporaryFile() as log:
+                if text := _in_fork(program, watch, log.fileno()):
+                    log.seek(0)
+                    self.replicated = log.read().count(_REPLICATED)
+                    return text
+        return stages.partitioned_text(program, *args, **options)
 
 
-def _in_fork(program: Program, watch: stages.PartitionerWatch) -> str | None:
+def _in_fork(program: Program, watch: stages.PartitionerWatch, log: int) -> str | None:
     from hlotool.xla.compiler import compile_for_cpu
 
     def compile_and_exit(parent: int) -> NoReturn:
         try:
+            os.dup2(log, 2)
             threading.Thread(target=exit_with, args=(parent,), daemon=True).start()
             compile_for_cpu(program, watch.options)
         finally:

@@ -26,8 +26,8 @@ from hlotool.xla.lowering import program_of
 from hlotool.xla.planning.reads import watch_reads
 from hlotool.xla.planning.source import Label, Menu, Source, Traced, read_axes, read_choices
 from hlotool.xla.script.disguise import disguise_devices
-from hlotool.xla.script.placeholder import Placeholder
 from hlotool.xla.script.recorder import Recorder, StopScript
+from hlotool.xla.script.runner import Watch
 from hlotool.xla.target import Target
 
 _CONTRACT = "`build(mesh, **choices)` returns the step, a tuple of its arguments, and the tokens in a step."
@@ -56,10 +56,10 @@ def trace(
     labels: Mapping[str, Label],
 ) -> Traced:
     user, devices = _load(source, target), _arranged(target, slice_mesh)
+    user.watch.notes.clear()
     whole = jax.sharding.Mesh(
         devices.reshape(tuple(mesh.values())), tuple(mesh), (jax.sharding.AxisType.Auto,) * len(mesh)
     )
-    user.recorder.forget()
     try:
         computation, tokens = _lower(user, whole, labels)
     except HloError:
@@ -68,6 +68,8 @@ def trace(
         return Traced(dict(user.reads), refusal=_one_line(error) or _located(error, user.file))
     except (Exception, SystemExit, StopScript) as error:
         raise HloError(_located(error, user.file)) from None
+    finally:
+        user.recorder.forget()
     program = program_of(computation, keep_device_order=True)
     if program.devices != target.devices:
         raise HloError(
@@ -77,21 +79,16 @@ def trace(
     settings = dataclasses.replace(program, stablehlo=b"")
     text = computation.stablehlo().operation.get_asm(enable_debug_info=False)
     digest = hashlib.sha256(f"{settings}{text}".encode()).hexdigest()
-    return Traced(dict(user.reads), None, program, digest, tokens, tuple(user.recorder.notes))
+    return Traced(dict(user.reads), None, program, digest, tokens, tuple(user.watch.notes))
 
 
 class _Recorder(Recorder):
     """Keeps large arrays from being allocated. Each candidate starts with the same allowance."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.notes: dict[str, None] = {}
-
     def forget(self) -> None:
-        _Recorder.__init__(self)
-
-    def noting(self, sentence: str) -> Any:
-        return lambda *args, **kwargs: self.notes.setdefault(sentence)
+        self.recordings.clear()
+        self._computations.clear()
+        self._real_bytes = self._repeats = 0
 
 
 class _User:
@@ -100,17 +97,14 @@ class _User:
     def __init__(self, source: Source, target: Target) -> None:
         source_info_util.register_exclusion("<string>")  # the line that started this process
         disguise_devices(target)
-        self.recorder = recorder = _Recorder()
-        recorder.install()
-        Placeholder.on_read = recorder.noting("`build` read arrays that were never computed, and saw zeros.")
-        Placeholder.on_closure = recorder.noting(
-            "The step closes over a large array: pass it as an argument."
-        )
-        jax.debug.print = jax.debug.callback = recorder.noting(
-            "jax.debug's prints and callbacks are left out."
-        )
+        self.recorder = _Recorder()
+        self.recorder.install()
+        self.watch = Watch(self.recorder.recordings)
         self.reads = watch_reads()
-        self.names = _run(source) if source.script else {"build": pickle.loads(source.text)}
+        try:
+            self.names = _run(source) if source.script else {"build": pickle.loads(source.text)}
+        finally:
+            self.recorder.forget()
         self.build: Any = self.names.get("build")
         if not callable(self.build):
             raise HloError("the script has no function called `build`", source=source.script, hint=_CONTRACT)
@@ -156,7 +150,7 @@ def _lower(user: _User, mesh: Any, labels: Mapping[str, Label]) -> tuple[Any, fl
     values = {name: user.choices.get(name, {}).get(label, label) for name, label in labels.items()}
     with jax.set_mesh(mesh):
         built = user.build(mesh, **values)
-    step, args, tokens = built if isinstance(built, tuple | list) and len(built) == 3 else (None,) * 3
+    step, args, tokens = built if isinstance(built, tuple | list) and len(built) == 3 else (None, None, 0)
     counted = isinstance(tokens, numbers.Real) and 0 < float(tokens) < math.inf
     if not (callable(step) and isinstance(args, tuple | list) and counted):
         raise HloError(f"`build` returned something else than it should: {_CONTRACT}")

@@ -33,7 +33,7 @@ def run_script(
     disguise_devices(target)
     recorder = Recorder()
     recorder.install()
-    watch = _Watch(recorder.recordings)
+    watch = Watch(recorder.recordings)
     try:
         _execute(script, source, arguments)
     except StopScript as stop:
@@ -62,7 +62,7 @@ def _execute(script: Path, source: bytes, arguments: list[str]) -> None:
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
 
-class _Watch:
+class Watch:
     """Notes where the run differs from a real one, and keeps made-up results out of the user's files."""
 
     def __init__(self, recordings: list[Recording]) -> None:
@@ -118,7 +118,7 @@ class _Watch:
             self._new_files.append(path)
 
 
-def _explain_failure(error: BaseException, script: Path, watch: _Watch, target: Target) -> None:
+def _explain_failure(error: BaseException, script: Path, watch: Watch, target: Target) -> None:
     """A script that trips over the zeros that it was given has still shown us its program."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename == str(script.absolute())]
@@ -144,7 +144,7 @@ def _raised_inside_jit(error: BaseException) -> bool:
     )
 
 
-def _choose(recordings: list[Recording], choice: str | None, script: Path, watch: _Watch) -> Recording:
+def _choose(recordings: list[Recording], choice: str | None, script: Path, watch: Watch) -> Recording:
     if not recordings:
         raise HloError(
             "the script called no jitted function",

@@ -1,0 +1,183 @@
+"""How fast `hlotool plan` is, what it chooses, and how well it agrees with the TPU compiler.
+
+Prints the tables of docs/planning.md. `speed` and `agreement` need libtpu, for the comparison only.
+"""
+
+import argparse
+import functools
+import os
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from scipy.stats import kendalltau
+
+import hlotool
+from hlotool.advice.plan.search import dump_name
+from hlotool.api.planning import Builder, hlo_text
+from hlotool.costmodel.machine import resolve_machine
+
+SAMPLES = Path(__file__).resolve().parent.parent / "samples"
+TRANSFORMER = SAMPLES / "planned_transformer.py"
+ONE_SIZE = {axis: [1] for axis in ("data", "pipeline", "fsdp", "expert", "context", "tensor")}
+V5P_64 = {"chip": "v5p", "topology": "4x4x4"}
+
+
+def search(axes, model="8b", sequence=4096, batch=128, **options):
+    """The sample, with all axes but `axes` left at 1."""
+    choices = {"model": [model], "sequence": [sequence], "batch": [batch], "recompute": ["layer"]}
+    return hlotool.plan(TRANSFORMER, axes=ONE_SIZE | axes, choices=choices, **options)
+
+
+def name(entry):
+    return entry.candidate.name(entry.candidate.choices)
+
+
+def table(header, rows):
+    print("\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows]))
+    print(flush=True)
+
+
+def verdict(claim, holds):
+    print(f"{claim}: {'holds' if holds else 'DOES NOT HOLD'}\n", flush=True)
+
+
+def timed(function):
+    """Its result, the seconds on the clock, and the CPU seconds of this process and all below it."""
+
+    def cpu():
+        return sum(
+            sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
+
+    clock, before = time.perf_counter(), cpu()
+    return function(), time.perf_counter() - clock, cpu() - before
+
+
+def speed(arguments):
+    axes = {"fsdp": None, "tensor": [1, 2, 4, 8], "context": [1, 2, 4], "pipeline": [1, 2]}
+    plan, *ours = timed(lambda: search(axes, **V5P_64, max_axes=3))
+    machine = resolve_machine(None, **V5P_64)
+    best, builder = plan.best.candidate, Builder(TRANSFORMER, (), {}, machine)
+    program = builder.trace(best.placed_on(machine), best.mesh, best.choices, None).program
+    builder.close()
+    options = V5P_64 | {"slices": 1, "mesh": None, "vmem_limit": None, "collectives": "as-compiled"}
+    _, *theirs = timed(lambda: hlo_text(program, "compiled", options))
+    rows = [
+        [f"`hlotool.plan`: {len(plan.ranked)} layouts ranked", *(f"{s:.1f} s" for s in ours)],
+        [f"The TPU compiler: one layout, {name(plan.best)}", *(f"{s:.1f} s" for s in theirs)],
+    ]
+    table([f"8B on v5p 4x4x4, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}", "Clock", "CPU"], rows)
+    verdict("20 layouts take less time than one compile", len(plan.ranked) >= 20 and ours[0] < theirs[0])
+
+
+def sweep(title, axis, cases):
+    """Prints the choice in each case, and whether `axis` grows along them."""
+    plans = {label: run() for label, run in cases.items()}
+    rows = [
+        [label, name(plan.best), f"{plan.best.tokens_per_second:,.0f}", *runner_up(plan)]
+        for label, plan in plans.items()
+    ]
+    table([title, "Choice", "tokens/s", "Next", "Why it loses"], rows)
+    sizes = [plan.best.candidate.mesh[axis] for plan in plans.values()]
+    verdict(f"The {axis} axis grows", sizes == sorted(sizes) and sizes[0] < sizes[-1])
+
+
+def runner_up(plan):
+    return (name(plan.ranked[1]), plan.ranked[1].reason) if len(plan.ranked) > 1 else ("", "")
+
+
+def behaviour(arguments):
+    axes = {"fsdp": None, "tensor": [1, 2, 4, 8]}
+    cases = {b: lambda b=b: search(axes, sequence=512, batch=b, **V5P_64) for b in (1024, 256, 64, 16)}
+    sweep("Sequences of 512 in a batch", "tensor", cases)
+
+    axes = {"fsdp": None, "context": [1, 2, 4, 8, 16], "tensor": [1, 2, 4, 8]}
+    cases = {
+        s: lambda s=s: search(axes, sequence=s, batch=2**19 // s, max_axes=2, **V5P_64)
+        for s in (4096, 16384, 65536)
+    }
+    sweep("Sequence length, at 512K tokens a step", "context", cases)
+
+    plan = search({"data": [1, 2], "fsdp": None, "tensor": [1, 2]}, batch=256, slices=2, **V5P_64)
+    rows = [[name(e), f"{e.tokens_per_second:,.0f}", e.reason] for e in plan.ranked]
+    table(["Two slices of v5p 4x4x4", "tokens/s", "Why it loses"], rows)
+    crossing = [list(entry.candidate.across_slices) for entry in plan.ranked]
+    verdict(
+        "Data crosses slices in the best, and tensor in the worst",
+        crossing[0] == ["data"] and crossing[-1] == ["tensor"],
+    )
+
+    rows, landed = [], []
+    for topology in ("2x2x2", "2x4x4", "4x4x4"):
+        plan = search({"fsdp": None, "tensor": [2]}, chip="7x", topology=topology)
+        rows.append([topology, name(plan.best), *runner_up(plan)])
+        landed.append(plan.best.candidate.on_chip == "tensor")
+    table(["7x, with a tensor axis of 2", "Choice", "Next", "Why it loses"], rows)
+    verdict("It lands on the die-to-die link", all(landed))
+
+
+def automatic(mesh):
+    """The other sample transformer, whose collectives are the partitioner's choice."""
+    import transformer_model
+
+    config = transformer_model.SIZES["full"]._replace(batch=64)
+    layout = {"batch": ("data", "fsdp"), "width": "fsdp"} | dict.fromkeys(
+        ("heads", "hidden", "vocabulary"), "tensor"
+    )
+    return *transformer_model.build_step(config, mesh, layout), config.batch * config.sequence
+
+
+def agreement(arguments):
+    sys.path.append(str(SAMPLES))
+    compare(
+        "1B under shard_map, v5p 2x2x4",
+        functools.partial(search, model="1b", sequence=2048, batch=32, chip="v5p", topology="2x2x4"),
+        {"fsdp": None, "tensor": [1, 4], "context": [1, 2], "pipeline": [1, 2]},
+        arguments.cache / "manual",
+    )
+    compare(
+        "1B partitioned by XLA, v6e 4x4",
+        functools.partial(hlotool.plan, automatic, chip="v6e", topology="4x4"),
+        {"data": [1, 2], "fsdp": None, "tensor": [1, 2, 4, 8]},
+        arguments.cache / "automatic",
+    )
+
+
+def compare(title, run, axes, cache):
+    entries = run(axes=axes, dumps=cache).ranked
+    paths = [cache / dump_name(entry.candidate, "compiled") for entry in entries]
+    for entry, path in zip(entries, paths, strict=True):
+        if not path.exists():
+            print(f"Compiling {name(entry)}", file=sys.stderr)
+            run(axes={axis: [size] for axis, size in entry.candidate.mesh.items()}, dumps=cache, compile=1)
+    ours = [entry.figures.step_seconds for entry in entries]
+    theirs = [hlotool.estimate(hlotool.load(path)).step_seconds for path in paths]
+    rows = [
+        [name(entry), f"{one * 1e3:.1f} ms", f"{other * 1e3:.1f} ms", sorted(theirs).index(other) + 1]
+        for entry, one, other in zip(entries, ours, theirs, strict=True)
+    ]
+    table([title, "Planned", "Compiled", "Its rank"], rows)
+    tau, regret = kendalltau(ours, theirs).statistic, theirs[0] / min(theirs) - 1
+    verdict(f"Kendall's tau is {tau:.2f}, at least 0.8", len(entries) == 8 and tau >= 0.8)
+    verdict(f"The first choice is {regret:.1%} behind the compiled best, within 5%", regret <= 0.05)
+
+
+def main():
+    sections = {section.__name__: section for section in (speed, behaviour, agreement)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shared", nargs="?", help="not used: this benchmark makes its own inputs")
+    parser.add_argument("--only", choices=sections, action="append", help="run just this section")
+    parser.add_argument("--cache", type=Path, help="keep compiled modules here; empty it if a sample changes")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.cache = arguments.cache or Path(folder)
+        for title in arguments.only or sections:
+            print(f"## {title.capitalize()}\n", flush=True)
+            sections[title](arguments)
+
+
+if __name__ == "__main__":
+    main()
