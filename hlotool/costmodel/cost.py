@@ -64,6 +64,8 @@ class OpCost:
     hbm_seconds: float = 0.0
     prefetchable_seconds: float = 0.0
     """What it would save if operands that fit in spare VMEM were fetched ahead."""
+    prefetched: OpCost | None = None
+    """The same op with whole operands held in spare VMEM, where that could save reading them again."""
     is_kernel: bool = False
 
     transfer: Transfer | None = None

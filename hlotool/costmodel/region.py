@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from hlotool.hlo import Instruction, Shape, opcodes
 
+_NO_SIDES: frozenset[str] = frozenset()
+
 
 class Node:
     """An instruction inside a region, or with the opcode "input", a value that comes from outside."""
 
-    __slots__ = ("demand", "instruction", "opcode", "operands", "shape", "side")
+    __slots__ = ("demand", "instruction", "opcode", "operands", "shape", "sides")
 
     def __init__(self, instruction: Instruction, opcode: str, shape: Shape, operands: list[Node]) -> None:
         self.instruction = instruction
@@ -20,8 +22,8 @@ class Node:
         self.operands = operands
         self.demand = 0.0
         """The fraction of its elements that the region needs."""
-        self.side = ""
-        """The main matmul's operand that it feeds, "lhs" or "rhs", if any."""
+        self.sides: frozenset[str] = _NO_SIDES
+        """The main matmul's operands that it feeds: "lhs", "rhs", both or neither."""
 
 
 @dataclass(frozen=True)

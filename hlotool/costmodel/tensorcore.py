@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from hlotool.costmodel import layouts, pipeline
@@ -51,7 +52,7 @@ class TensorCore:
         if not work.accesses:
             return FREE
         if work.matmuls and work.matmuls[0].flops:
-            return self._matmul(work, window)
+            return self._with_operands_held(self._matmul(work, window), work)
         chip, vector = self._chip, VectorWork()
         for part in work.vector.values():
             vector.add(part)
@@ -73,6 +74,31 @@ class TensorCore:
             prefetchable_seconds=self._prefetchable(work.accesses, memory - stream.vector_seconds),
             unmodelled=work.unmodelled,
         )
+
+    def _with_operands_held(self, streamed: OpCost, work: Work) -> OpCost:
+        """Adds the other way to run a matmul that isn't placed yet: operands whole in spare VMEM, read once."""
+        if streamed.hbm_bytes <= self._hbm_bytes(work.accesses):
+            return streamed
+        room, held = self._machine.spare_vmem_bytes, []
+        for access in sorted(work.accesses, key=lambda access: access.size):
+            is_placed = layouts.has_tiles(access.shape) or access.shape.memory_space != layouts.HBM
+            if access.side in ("lhs", "rhs") and access.size <= room and not is_placed:
+                room -= int(access.size)
+                held.append(access)
+        if not held:
+            return streamed
+        rest = self._matmul(replace(work, accesses=[a for a in work.accesses if a not in held]), None)
+        size = self._hbm_bytes(held)
+        load = size / self._machine.hbm_rate
+        prefetched = replace(
+            rest,
+            seconds=rest.seconds + load,
+            core_seconds=rest.core_seconds + load,
+            hbm_bytes=rest.hbm_bytes + size,
+            hbm_seconds=rest.hbm_seconds + load,
+            prefetchable_seconds=load,
+        )
+        return replace(streamed, prefetched=prefetched)
 
     def _matmul(self, work: Work, window: dict[str, Any] | None) -> OpCost:
         machine, chip, main = self._machine, self._chip, work.matmuls[0]

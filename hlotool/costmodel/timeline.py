@@ -87,6 +87,9 @@ class _Run:
         return timeline
 
     def _op(self, instruction: Instruction, cost: OpCost) -> None:
+        # The compiler prefetches only behind other work, which a program's first op doesn't have.
+        if cost.prefetched and not cost.transfer and not cost.role and self._follows_other_work():
+            cost = min(cost.prefetched, cost, key=lambda way: way.core_seconds - self._saving(way))
         if cost.assumptions or cost.unmodelled:
             self._timeline.notes.append((instruction, cost))
         self._timeline.hbm_seconds += cost.hbm_bytes / self._player.machine.hbm_rate
@@ -105,9 +108,16 @@ class _Run:
             if flight:
                 self._wait(flight)
 
+    def _follows_other_work(self) -> bool:
+        computation = self._timeline.computation
+        return self._engines.now > 0 or computation is not computation.module.entry
+
+    def _saving(self, cost: OpCost) -> float:
+        return min(cost.prefetchable_seconds, self._prefetched_seconds)
+
     def _compute(self, instruction: Instruction, cost: OpCost) -> None:
         engines, start = self._engines, self._engines.now
-        saved = min(cost.prefetchable_seconds, self._prefetched_seconds)
+        saved = self._saving(cost)
         spare = engines.run(
             cost.core_seconds - saved, cost.hbm_seconds - saved, drives=not cost.is_kernel, chain=cost.chain
         )

@@ -21,7 +21,7 @@ _COMPUTING = (opcodes.ELEMENTWISE | opcodes.MATMUL | {"reduce"}) - {"copy"}
 _F16_CONVERSION_OPS = 12  # sign, exponent and mantissa, then subnormals and infinities
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Access:
     """Bytes that cross a region's edge, once."""
 
@@ -56,11 +56,9 @@ def count_work(region: Region) -> Work:
     _find_matmuls(needed, work)
     for node in needed:
         if node.opcode == "input":
-            work.accesses += [
-                Access(stored_bytes(leaf) * node.demand, leaf, node.side) for leaf in node.shape.leaves()
-            ]
+            work.accesses += _reads(node)
         elif node.opcode == "get-tuple-element" and node.operands[0].opcode == "input":
-            work.accesses.append(Access(stored_bytes(node.shape) * node.demand, node.shape, node.side))
+            work.accesses += _reads(node)
         elif node.opcode not in opcodes.MATMUL:
             _count_vector_work(node, work)
     for node, shape in written:
@@ -128,11 +126,12 @@ def _find_matmuls(nodes: list[Node], work: Work) -> None:
         return
     found.sort(key=lambda pair: -pair[0].flops)
     work.matmuls, work.main = [matmul for matmul, _ in found], found[0][1]
-    work.main.operands[1].side, work.main.operands[0].side = "rhs", "lhs"
+    for operand, side in zip(work.main.operands, ("lhs", "rhs"), strict=False):
+        operand.sides |= {side}
     for node in reversed(nodes):
-        if node.side:
+        if node.sides:
             for operand in node.operands:
-                operand.side = operand.side or node.side
+                operand.sides |= node.sides
 
 
 def _narrowest(operand: Node) -> Shape:
@@ -146,7 +145,7 @@ def _count_vector_work(node: Node, work: Work) -> None:
     rule = vpu.RULES.get(node.opcode)
     counted = rule(node) if rule else library_vector_work(node) if node.opcode == "custom-call" else None
     if counted:
-        work.vector.setdefault(node.side, VectorWork()).add(counted, min(node.demand, 1))
+        work.vector.setdefault(min(node.sides, default=""), VectorWork()).add(counted, min(node.demand, 1))
     elif node.opcode == "custom-call" and not _is_bookkeeping(node) and not library_matmul(node):
         target = node.instruction.string("custom_call_target")
         work.unmodelled = f"the custom call {target} is opaque: only its bytes count (see --custom-call)"
@@ -160,6 +159,14 @@ def _count_f16_conversions(work: Work) -> None:
         if access.shape.dtype == "f16":
             side = "" if access.side == "out" else access.side
             work.vector.setdefault(side, VectorWork()).ops += _F16_CONVERSION_OPS * access.size / 2
+
+
+def _reads(node: Node) -> list[Access]:
+    """A value that feeds both sides of the matmul is streamed in for each."""
+    sides = sorted(node.sides) or [""]
+    return [
+        Access(stored_bytes(leaf) * node.demand, leaf, side) for leaf in node.shape.leaves() for side in sides
+    ]
 
 
 def _writes(node: Node, shape: Shape, work: Work, *, alone: bool) -> Iterator[Access]:

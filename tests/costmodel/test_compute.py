@@ -103,6 +103,16 @@ def test_the_limit_trades_tiles_against_prefetch():
     assert tight.seconds > 32 * 2**20 / 819e9 > 2 * roomy.seconds
 
 
+def test_an_operand_held_in_spare_vmem_is_read_once():
+    module = scheduled(
+        "a = bf16[4096,4096] parameter(0)",
+        f"first = bf16[4096,4096] dot(a, a), {CONTRACT}",
+        f"second = bf16[4096,4096] dot(first, a), {CONTRACT}",
+    )
+    first, second = hlotool.estimate(module, chip="v5e").ops
+    assert first.cost.hbm_bytes > second.cost.hbm_bytes == 3 * 4096 * 4096 * 2
+
+
 def prefetching(neighbour):
     return scheduled(
         "w = bf16[4096,4096]{1,0:T(8,128)(2,1)} parameter(0)",
