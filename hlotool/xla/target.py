@@ -32,7 +32,9 @@ _STAND_IN = _GENERATIONS["v6e"]
 _FUSION = "xla_tpu_enable_async_collective_fusion"
 _OFFLOAD = "xla_tpu_enable_sparse_core_collective_offload"
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
-_FUSED = {_FUSION: True} | {f"{_FUSION}_fuse_{kind}": True for kind in _KINDS}
+_FUSED = dict.fromkeys(
+    [_FUSION, *(f"{_FUSION}_fuse_{kind}" for kind in _KINDS), "xla_enable_async_all_reduce"], True
+)
 _OFFLOADED = {f"{_OFFLOAD}_{kind}": True for kind in _KINDS}
 
 # A collective is fused or offloaded, never both. `coprocessor` is only modelled: no flag asks for it.
