@@ -11,6 +11,7 @@ With --accept, every sample is instead compiled to the end at its small size, wi
 
 import argparse
 import importlib
+import json
 import os
 import sys
 import tempfile
@@ -28,7 +29,6 @@ TARGETS = {
     "7x": Target("7x", (2, 2, 1), 1, 8),
 }
 COMPARED = ["ffn_sequence_parallel", "ffn_tensor_parallel", "transformer_tensor_parallel"]
-NOT_SAMPLES = ("common", "regenerate", "transformer_model")
 
 # The partitioner's older form, windowed einsum, doesn't fire on these samples even with a threshold of 0.
 COLLECTIVE_MATMUL = {
@@ -119,7 +119,7 @@ def main():
     os.environ["JAX_NUM_CPU_DEVICES"] = "8"
     protect_process()
     sys.path.insert(0, str(SAMPLES))
-    every = sorted(path.stem for path in SAMPLES.glob("*.py") if path.stem not in NOT_SAMPLES)
+    every = list(json.loads((SAMPLES / "manifest.json").read_text())["samples"])
     asked = [case.partition(":") for case in options.cases or (every if options.accept else COMPARED)]
     cases = [(name, [TARGETS[chip]] if chip else list(TARGETS.values())) for name, _, chip in asked]
     if options.accept:

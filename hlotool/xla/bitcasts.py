@@ -1,4 +1,7 @@
-"""A bitcast means what its two layouts make it mean. This says the same with transposes and reshapes."""
+"""A bitcast means what its two layouts make it mean. This says the same with transposes and reshapes.
+
+It shares nothing with the clean-up pass that does the same, so that running a module can check that pass.
+"""
 
 from __future__ import annotations
 

@@ -33,6 +33,7 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
         _rewrite(module, _without_async)
     _rewrite(module, _uncombined)
     _rewrite(module, lambda i: spell_out_bitcast(i) if i.opcode == "bitcast" else None)
+    _rewrite(module, lambda i: i.operands[0] if i.opcode == "copy" else None)  # StableHLO has no copy
     for instruction in module.instructions():
         _drop_compiler_notes(instruction)
     _flatten_entry(module)

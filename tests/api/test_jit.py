@@ -138,3 +138,18 @@ def test_chunks_get_the_flags_that_let_them_overlap(samples):
     assert flags([], chip="v6e", vmem_limit="64MiB") == {"xla_tpu_scoped_vmem_limit_kib": 65536}
     assert _beside(ours, {"xla_tpu_scoped_vmem_limit_kib": 1}) == ours
     assert _beside(ours, {"xla_tpu_enable_async_collective_fusion": "true"}) == {}
+
+
+@pytest.mark.tpu
+def test_operations_that_stablehlo_lacks_reach_the_tpu_compiler(tpu_mesh):
+    rows = NamedSharding(tpu_mesh("v6e"), PartitionSpec("model"))
+
+    def unusual(x):
+        x = jax.lax.with_sharding_constraint(jax.lax.erf(x) + jnp.arcsinh(x), rows)  # leaves a copy
+        grouped = jax.lax.ragged_dot(x, jnp.stack([x.T, -x.T]), jnp.array([10, 22]))
+        return jax.lax.top_k(x, 2), jnp.cumsum(x, 1), jnp.argmax(x), jnp.cosh(x), grouped
+
+    compiled = (
+        hlotool.jit(unusual, []).lower(jax.ShapeDtypeStruct((32, 128), "float32", sharding=rows)).compile()
+    )
+    assert opcode_count(compiled, "erf") == 1
