@@ -34,8 +34,21 @@ def caveats(ops: Sequence[OpEstimate], machine: Machine, step_seconds: float) ->
         doubtful += exposed[mechanism]
         if seconds > _WORTH_SAYING * step_seconds:
             sentences.append(f"No measurement stands behind the time of {mechanism}.")
+    hoped = sum(op.runs * op.seconds - op.exposed_seconds for op in ops if _overlap_is_ours(op, machine))
+    if hoped > _WORTH_SAYING * step_seconds:
+        doubtful += hoped
+        sentences.append(
+            f"Collectives are taken to hide behind compute for {hoped / step_seconds:.0%} of the step. "
+            f"On {chip.name} XLA fuses only some of them with compute: compile to see which."
+        )
     doubtful += sum(op.runs * op.seconds for op in ops if op.cost.unmodelled)
     return sentences, min(doubtful, step_seconds)
+
+
+def _overlap_is_ours(op: OpEstimate, machine: Machine) -> bool:
+    """A collective that XLA has fused with compute is a chain of fusions, never a start and a done."""
+    is_fused = op.cost.transfer is not None and op.cost.transfer.driver == "fused"
+    return is_fused and op.instruction.opcode != "fusion" and machine.collectives == "as-compiled"
 
 
 def _unmeasured_mechanism(op: OpEstimate, machine: Machine) -> str | None:

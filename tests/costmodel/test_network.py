@@ -134,6 +134,13 @@ def test_overlap_lies_between_max_and_sum(chip, side):
     assert sum(result.breakdown.values()) == pytest.approx(result.step_seconds)
 
 
+def test_the_range_allows_for_an_overlap_that_the_compiler_may_not_make():
+    module = gather_beside_matmul(8192)
+    result = hlotool.estimate(module, chip="v6e")
+    assert any("XLA fuses only some" in sentence for sentence in result.assumptions)
+    assert result.step_seconds_range[1] > seconds(module, chip="v6e", collectives="blocking")
+
+
 def test_who_drives_decides_what_is_exposed():
     module = gather_beside_matmul(16384)
     exposed = {
