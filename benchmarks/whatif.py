@@ -16,20 +16,15 @@ NO_CHANGE = 0.005
 
 # A sample, its machine, and each row of `whatif` with the options that compile it for real.
 RECOMPILED = [
-    ("mlp", {"chip": "v5e", "topology": "2x2"}, {"64 MiB": {"vmem_limit": "64MiB"}}),
-    (
-        "transformer_fsdp",
-        {"chip": "7x", "topology": "2x2x1"},
-        {
-            "48 MiB": {"vmem_limit": "48MiB"},
-            "fused, no offload": {"collectives": "fused"},
-            "blocking": {"collectives": "blocking"},
-        },
-    ),
     (
         "ffn_sequence_parallel",
         {"chip": "v5p", "topology": "2x2x1"},
         {"48 MiB": {"vmem_limit": "48MiB"}, "SparseCore offload": {"collectives": "sparsecore"}},
+    ),
+    (
+        "ffn_sequence_parallel",
+        {"chip": "7x", "topology": "2x2x1"},
+        {"48 MiB": {"vmem_limit": "48MiB"}, "fused, no offload": {"collectives": "fused"}},
     ),
 ]
 
@@ -115,10 +110,8 @@ def recompile(_):
                 else "-"
             )
             agrees = "yes" if direction(advised) == direction(found) else "no"
-            print(
-                f"| {sample}, {machine['chip']} | {name} | {advised:+.1%} | {found:+.1%} | {cycles} | {agrees} |",
-                flush=True,
-            )
+            cells = f"{sample}, {machine['chip']}", name, f"{advised:+.1%}", f"{found:+.1%}", cycles, agrees
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

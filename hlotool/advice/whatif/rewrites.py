@@ -15,6 +15,8 @@ from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.registry import DEFAULT_PIPELINE
 
+_LEAST_GAIN = 0.01
+
 
 def passes(study: Study) -> Iterator[Alternative]:
     before, useful, takes_apart = str(study.module), 0, False
@@ -28,7 +30,7 @@ def passes(study: Study) -> Iterator[Alternative]:
 
     for name in (*DEFAULT_PIPELINE, None):
         if name is None and useful < 2:
-            return
+            return  # together they would gain no more, and take longest to try
         title = name or "all, as hlotool opt"
         study.progress(f"pass {title}")
         try:
@@ -43,6 +45,6 @@ def passes(study: Study) -> Iterator[Alternative]:
         except HloError as error:
             yield Alternative(axis="passes", name=title, refused=error.message)
             continue
-        useful += 1
+        useful += result.step_seconds < (control or study.base).step_seconds * (1 - _LEAST_GAIN)
         needs = f"hlotool.jit(step{f', passes=[{name!r}]' if name else ''}), and a new compile"
         yield study.row("passes", title, result, control=control, retimed=study.is_compiled, needs=needs)
