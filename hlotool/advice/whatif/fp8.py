@@ -10,7 +10,7 @@ from hlotool.advice.whatif.result import Alternative
 from hlotool.advice.whatif.study import Study
 from hlotool.api.modelling import cost_model
 from hlotool.costmodel.cost import OpCost
-from hlotool.costmodel.estimate import OpEstimate, summarise
+from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.costmodel.timeline import Player, Timeline
 from hlotool.hlo import Instruction
@@ -37,14 +37,15 @@ def fp8(study: Study) -> Iterator[Alternative]:
         return
     model, trips = cost_model(study.module, **study.options), _trip_counts(base.timeline)
     player = Player(machine, lambda i: faster.get(i) or model.op(i), trips.get)
-    result = summarise(base.module, machine, player.play(base.module.entry))
+    seconds = player.play(base.module.entry).seconds
     notes = ["changes results"]
     if any(op.cost.is_kernel and op.cost.matmul_flops for op in base.ops):
         notes.append("kernels unchanged")
     needs = "a quantised program, and a new compile"
-    yield study.row(
-        "fp8", _NAME, result, retimed=study.is_compiled, ranked=False, needs=needs, notes=tuple(notes)
+    row = study.row(
+        "fp8", _NAME, base, retimed=study.is_compiled, ranked=False, needs=needs, notes=tuple(notes)
     )
+    yield study.timed(row, seconds, base, machine.chips)
 
 
 def _in_fp8(op: OpEstimate, core: TensorCore, study: Study) -> OpCost | None:
