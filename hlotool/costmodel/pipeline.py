@@ -19,6 +19,7 @@ from hlotool.costmodel.layouts import LANES, SUBLANES
 from hlotool.hlo.shape import round_up
 
 _ACCUMULATOR_BYTES = 4
+_RESERVED_BYTES = 1 << 20  # the compiler's own tiles leave about this much of the limit unused
 _SPLITS_PER_DOUBLING = 3
 _LARGEST_TILE_SIDE = 1 << 17
 
@@ -83,7 +84,7 @@ def best_plan(problem: Problem, vmem_limit: int) -> Plan:
         _tile_sizes(p.k, p.side),
     )
     vmem = _vmem_bytes(p, b, m, n, k)
-    seconds = np.where(vmem <= max(vmem_limit, vmem.min()), _run(p, b, m, n, k)[0], np.inf)
+    seconds = np.where(vmem <= max(vmem_limit - _RESERVED_BYTES, vmem.min()), _run(p, b, m, n, k)[0], np.inf)
     best = np.unravel_index(seconds.argmin(), seconds.shape)
     return plan_with(p, *(int(sizes.ravel()[i]) for sizes, i in zip((b, m, n, k), best, strict=True)))
 
