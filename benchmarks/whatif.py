@@ -26,6 +26,7 @@ RECOMPILED = [
         {"chip": "7x", "topology": "2x2x1"},
         {"48 MiB": {"vmem_limit": "48MiB"}, "fused, no offload": {"collectives": "fused"}},
     ),
+    ("mlp", {"chip": "7x", "topology": "2x2x1"}, {"fused, no offload": {"collectives": "fused"}}),
 ]
 
 
