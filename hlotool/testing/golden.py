@@ -6,9 +6,12 @@ import difflib
 import re
 from pathlib import Path
 
-from hlotool.hlo import Module, parse
+from hlotool.hlo import HloError, Module, parse
 from hlotool.testing.canonical import canonical_text
 
+FORMAT = 1
+
+_HEADER = re.compile(r"// hlotool golden file, format (\d{1,9})")
 _NAME = re.compile(r"%[\w.-]+")
 _DEFINED = re.compile(r"(?:  (?:ROOT )?|ENTRY )?(%[\w.-]+)")
 _NUMBERING = re.compile(r"(?<=[\w-])\.\d+\b")
@@ -19,13 +22,16 @@ _LONGEST_LINE = 400
 
 def golden_difference(module: Module, path: Path) -> str | None:
     """None if the file holds the same program. The file may be any HLO text."""
-    expected = canonical_text(parse(path.read_text(encoding="utf-8"), str(path)))
+    text = path.read_text(encoding="utf-8-sig")
+    if (header := _HEADER.match(text)) and int(header[1]) > FORMAT:
+        raise HloError(f"this golden file has format {header[1]}", hint="Upgrade hlotool.", source=str(path))
+    expected = canonical_text(parse(text, str(path)))
     actual = canonical_text(module)
     return None if actual == expected else _diff(expected.splitlines(), actual.splitlines(), str(path))
 
 
 def write_golden(module: Module, path: Path) -> None:
-    text = canonical_text(module)
+    text = f"// hlotool golden file, format {FORMAT}\n{canonical_text(module)}"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import hlotool
 from hlotool.hlo import parse, verify
 from hlotool.testing.canonical import canonical_text
 from hlotool.testing.golden import golden_difference, write_golden
@@ -137,3 +138,13 @@ def test_loading_the_plugin_loads_nothing_else():
     )
     others = [name for name in loaded.stdout.split() if name.split(".")[0] not in sys.stdlib_module_names]
     assert others == ["hlotool", "hlotool.pytest_plugin"]
+
+
+def test_a_golden_file_carries_its_format(tmp_path):
+    module, path = hlotool.parse("a = f32[] parameter(0)"), tmp_path / "a.hlo"
+    write_golden(module, path)
+    assert path.read_text().startswith("// hlotool golden file, format 1\n")
+    assert golden_difference(hlotool.load(path), path) is None
+    path.write_text(path.read_text().replace("format 1", "format 2"))
+    with pytest.raises(hlotool.HloError, match="has format 2"):
+        golden_difference(module, path)
