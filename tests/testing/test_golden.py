@@ -11,6 +11,7 @@ from hlotool.hlo import parse, verify
 from hlotool.testing.canonical import canonical_text
 from hlotool.testing.golden import golden_difference, write_golden
 
+HEADER = "// hlotool golden file, format 1\n"
 ROOT = Path(__file__).parents[2]
 
 BASE = """HloModule one, num_partitions=2
@@ -113,12 +114,12 @@ def test_in_another_project(tmp_path):
     assert "--update-hlo-golden" in missing.stdout
 
     written = run_pytest(tmp_path, "--update-hlo-golden")
-    assert (written.returncode, golden.read_text()) == (0, text(BASE))
+    assert (written.returncode, golden.read_text()) == (0, HEADER + text(BASE))
     assert f"wrote {golden}" in written.stdout
 
     (tmp_path / "step.hlo").write_text(RESPELT.replace("tanh(", "sine("))
     changed = run_pytest(tmp_path)
-    assert (changed.returncode, golden.read_text()) == (1, text(BASE))
+    assert (changed.returncode, golden.read_text()) == (1, HEADER + text(BASE))
     assert "-  %tanh.1 = f32[4,4] tanh(%parameter.1)" in changed.stdout
 
 
@@ -143,7 +144,7 @@ def test_loading_the_plugin_loads_nothing_else():
 def test_a_golden_file_carries_its_format(tmp_path):
     module, path = hlotool.parse("a = f32[] parameter(0)"), tmp_path / "a.hlo"
     write_golden(module, path)
-    assert path.read_text().startswith("// hlotool golden file, format 1\n")
+    assert path.read_text().startswith(HEADER)
     assert golden_difference(hlotool.load(path), path) is None
     path.write_text(path.read_text().replace("format 1", "format 2"))
     with pytest.raises(hlotool.HloError, match="has format 2"):

@@ -46,5 +46,14 @@ def passes(study: Study) -> Iterator[Alternative]:
             yield Alternative(axis="passes", name=title, refused=error.message)
             continue
         useful += result.step_seconds < (control or study.base).step_seconds * (1 - _LEAST_GAIN)
-        needs = f"hlotool.jit(step{f', passes=[{name!r}]' if name else ''}), and a new compile"
+        needs = _needs(name)
         yield study.row("passes", title, result, control=control, retimed=study.is_compiled, needs=needs)
+
+
+def _needs(name: str | None) -> str:
+    """XLA fuses and schedules again after `hlotool.jit`, so only rewrites of dataflow go that way."""
+    if name == "fusion":
+        return "nothing that can be set: XLA does its own fusion"
+    if name == "schedule":
+        return "a new compile inside hlotool.inside_xla(['schedule']), with flags that make collectives asynchronous"
+    return f"hlotool.jit(step{f', passes=[{name!r}]' if name else ''}), and a new compile"
