@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypedDict, TypeVar, Unpack
 
+from hlotool.api.names import original_names
 from hlotool.costmodel import recorded
 from hlotool.costmodel.chip import Chip, load_chip
 from hlotool.costmodel.custom_calls import CustomCallCost
@@ -17,8 +17,10 @@ from hlotool.costmodel.machine import Machine, resolve_machine, vmem_limit_bytes
 from hlotool.costmodel.model import CostModel
 from hlotool.costmodel.placement import infer_mesh
 from hlotool.hlo import HloError, Instruction, Module, opcodes, stages
+from hlotool.hlo.limits import MAX_TRIPS
 
 _Value = TypeVar("_Value")
+_LARGEST_COST = 1e30
 
 
 class MachineOptions(TypedDict, total=False):
@@ -52,6 +54,7 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
         trip_counts=_trip_counts(module, options.get("trip_counts") or {}),
         custom_calls=_custom_calls(module, options.get("custom_calls") or {}),
         compiled_vmem_limit=compiled_limit,
+        name_of=original_names(module),
     )
 
 
@@ -126,7 +129,7 @@ def _trip_counts(module: Module, given: Mapping[str, int]) -> dict[str, int]:
             raise HloError(
                 f"there is no loop named {name}", hint=f"Its loops: {', '.join(loops[:12]) or 'none'}."
             )
-        if not isinstance(count, int) or not 0 <= count < 1 << 63:
+        if not isinstance(count, int) or not 0 <= count < MAX_TRIPS:
             raise HloError(f"the trip count of {name} must be a whole number from 0 up, not {count!r}")
     return counts
 
@@ -146,10 +149,11 @@ def _custom_calls(
             raise HloError(f"no custom call has the name or target {name}", hint=f"Its targets: {known}.")
         figures = dict(cost) if isinstance(cost, Mapping) else {"seconds": cost}
         if figures.keys() - {"seconds", "flops", "hbm_bytes"} or not all(
-            0 <= v < math.inf for v in figures.values()
+            0 <= v <= _LARGEST_COST for v in figures.values()
         ):
             raise HloError(
-                f"the cost of {name} must be seconds, flops or hbm_bytes, each from 0 up: not {cost}"
+                f"the cost of {name} must be seconds, flops or hbm_bytes, each from 0 up: not {cost}",
+                hint=f"None may be above {_LARGEST_COST:.0e}.",
             )
         costs[name.lstrip("%")] = CustomCallCost(**figures)
     return costs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlotool.api.names import restore_names, tagged_text
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module, parse, stages
 from hlotool.hlo.gc_pause import gc_paused
@@ -42,7 +43,8 @@ def partitioned(module: Module) -> tuple[Module, list[str]]:
     from hlotool.xla.partition import partition
 
     devices = stages.device_count(module)
-    result = parse(partition(str(module), devices), f"{module.source or module.name} (partitioned)")
+    result = parse(partition(tagged_text(module), devices), f"{module.source or module.name} (partitioned)")
+    restore_names(result, module)
     result.hints = {**module.hints, "partitioner": "cpu"}
     result.notes = list(module.notes)
     return result, [

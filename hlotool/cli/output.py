@@ -37,9 +37,7 @@ def write_result(text: str, output: Path | None) -> None:
     """Write a command's result. A file is replaced whole or left as it was."""
     data = text.encode("utf-8", "surrogateescape")
     if output is None or str(output) == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
+        _write_to_stdout(data)
         return
     try:
         if output.exists() and not output.is_file():
@@ -52,6 +50,21 @@ def write_result(text: str, output: Path | None) -> None:
             source=str(output),
             hint="Give -o a file in a folder that exists and that you can write to.",
         ) from error
+
+
+def _write_to_stdout(data: bytes) -> None:
+    if sys.stdout is None:
+        raise HloError("can't write the result: standard output is closed", hint="Use -o FILE.")
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        # Python flushes again on its way out, which must not fail a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # A reader such as `head` has all that it wants. The exit status is for checks.
+        if not isinstance(error, BrokenPipeError):
+            raise HloError(f"can't write the result: {error.strerror}", hint="Use -o FILE.") from error
 
 
 def _replace_file(path: Path, data: bytes) -> None:

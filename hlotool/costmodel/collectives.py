@@ -12,16 +12,17 @@ from hlotool.costmodel.cost import FREE, OpCost, Transfer
 from hlotool.costmodel.network import Network
 from hlotool.costmodel.region import Node, Region
 from hlotool.hlo import Instruction, opcodes
-from hlotool.hlo.groups import device_groups, parse_groups
+from hlotool.hlo.groups import device_groups, means_all_devices, send_pairs
 
 _FRONTEND_FIELD = re.compile(r'(\w+)="([^"]*)"')
-_SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d{}, ]*\})')
 _BETWEEN_SLICES = {
     "ALL_GATHER": "all-gather",
     "ALL_REDUCE": "all-reduce",
     "ALL_TO_ALL": "all-to-all",
     "REDUCE_SCATTER": "reduce-scatter",
 }
+_TO_NEXT_DEVICE = "A send or recv that doesn't name its devices is taken to be between neighbours."
+_TWO_SLICES = "The module sends between slices, so that is timed as for 2 of them: see --slices."
 _CHAIN_ENDS = {"AsyncCollectiveStart": "start", "AsyncCollectiveDone": "done"}
 
 
@@ -66,7 +67,8 @@ def _transfer(node: Node, region: Region, network: Network, driver: str) -> Tran
     size = sum(operand.shape.unpadded_bytes for operand in operands)
     if kind == "all-reduce" and _is_scattered(node, region):
         kind = "reduce-scatter"
-    return network.transfer(kind, size, device_groups(node.instruction), driver, _piece_bytes(node))
+    groups = network.everyone if means_all_devices(node.instruction) else device_groups(node.instruction)
+    return network.transfer(kind, size, groups, driver, _piece_bytes(node))
 
 
 def _is_scattered(all_reduce: Node, region: Region) -> bool:
@@ -91,27 +93,24 @@ def _piece_bytes(node: Node) -> float:
 
 
 def send_or_recv(instruction: Instruction, network: Network, driver: str) -> OpCost | None:
-    """The send carries the transfer, and its recv waits for the same one. None if it is to the host."""
+    """The send carries the transfer, or failing one the recv. None if it is to or from the host."""
     fields = _frontend(instruction)
     size = instruction.shape.elements[0].unpadded_bytes if instruction.shape.elements else 0
     if "_xla_megascale_transfer_type" in fields:
         kind = _BETWEEN_SLICES.get(fields["_xla_megascale_transfer_type"], "collective-permute")
         chain, transfer = fields.get("_xla_host_transfer_rendezvous"), network.between_slices(kind, size)
+        guess = _TWO_SLICES if network.slices == 1 else None
+        carries = instruction.opcode == "send"
     elif instruction.flag("is_host_transfer"):
         return None
     else:
-        listed = _SEND_PAIRS.search(instruction.attr("frontend_attributes") or "")
-        chain, transfer = instruction.attr("channel_id"), network.send(size, _pairs(listed), driver)
-    if instruction.opcode == "recv":
+        pairs = send_pairs(instruction)
+        chain, transfer = instruction.attr("channel_id"), network.send(size, pairs, driver)
+        guess = None if pairs else _TO_NEXT_DEVICE
+        carries = instruction.opcode == "send" or all(i.opcode != "send" for i in instruction.computation)
+    if not carries:
         return replace(FREE, role="start", chain=chain)
-    return OpCost.of_transfer(transfer, "start", chain)
-
-
-def _pairs(listed: re.Match[str] | None) -> tuple[tuple[int, ...], ...]:
-    try:
-        return tuple(pair for pair in parse_groups(listed.group(1)) if len(pair) == 2) if listed else ()
-    except ValueError:
-        return ()
+    return replace(OpCost.of_transfer(transfer, "start", chain), assumptions=(guess,) if guess else ())
 
 
 def _frontend(instruction: Instruction) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -76,7 +77,15 @@ class Estimate:
     @property
     def step_seconds_range(self) -> tuple[float, float]:
         error = self.machine.chip.step_error + (self.stage != "compiled") * confidence.UNCOMPILED_ERROR
-        return confidence.step_range(self.step_seconds, error, self.doubtful_seconds)
+        low, high = confidence.step_range(self.step_seconds, error, self.doubtful_seconds)
+        return min(max(low, self._seconds_at_peak), self.step_seconds), high
+
+    @cached_property
+    def _seconds_at_peak(self) -> float:
+        """No step is shorter than its matmuls, or its HBM traffic, at the published rate."""
+        chip = self.machine.chip
+        matmuls = sum(op.runs * op.cost.mxu_seconds for op in self.ops) * chip.mxu_efficiency
+        return max(matmuls, self.hbm_bytes * self.machine.devices_per_chip / chip.hbm_bandwidth)
 
     @cached_property
     def matmul_flops(self) -> int:
@@ -168,7 +177,9 @@ def _op_dict(op: OpEstimate) -> dict[str, Any]:
     }
 
 
-def summarise(module: Module, machine: Machine, timeline: Timeline) -> Estimate:
+def summarise(
+    module: Module, machine: Machine, timeline: Timeline, name_of: Callable[[Instruction], str]
+) -> Estimate:
     ops: dict[Instruction, OpEstimate] = {}
     assumptions: dict[str, None] = dict.fromkeys(machine.assumptions)
     unmodelled: list[Unmodelled] = []
@@ -188,7 +199,7 @@ def summarise(module: Module, machine: Machine, timeline: Timeline) -> Estimate:
         for instruction, cost in played.notes:
             assumptions.update(dict.fromkeys(cost.assumptions))
             if cost.unmodelled:
-                unmodelled.append(Unmodelled(instruction.name, cost.unmodelled))
+                unmodelled.append(Unmodelled(name_of(instruction), cost.unmodelled))
     caveats, doubtful = confidence.caveats(list(ops.values()), machine, timeline.seconds)
     return Estimate(
         step_seconds=timeline.seconds,
@@ -198,7 +209,7 @@ def summarise(module: Module, machine: Machine, timeline: Timeline) -> Estimate:
         timeline=timeline,
         ops=tuple(ops.values()),
         assumptions=(*assumptions, *caveats),
-        unmodelled=tuple(unmodelled),
+        unmodelled=tuple(dict.fromkeys(unmodelled)),
         doubtful_seconds=doubtful,
     )
 

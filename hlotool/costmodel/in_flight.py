@@ -88,7 +88,7 @@ class InFlight:
                     flight.started = self.now
                 flight.remaining -= step * speed
                 transfer = flight.transfer
-                taken += step * speed * transfer.hbm_bytes / (transfer.seconds * self._machine.hbm_rate or 1)
+                taken += step * speed * self._hbm_share(transfer)
                 if flight.remaining <= _NEGLIGIBLE_SECONDS * (1 + transfer.seconds):
                     flight.ended = self.now + step
                     self._queue.remove(flight)
@@ -113,10 +113,16 @@ class InFlight:
             if not blocked:
                 free_sparsecores -= transfer.sparsecores
                 moving.append(flight)
-        return [
+        speeds = [
             (flight, 1 / max(sum(bool(flight.transfer.links & other.transfer.links) for other in moving), 1))
             for flight in moving
         ]
+        hbm_share = sum(speed * self._hbm_share(flight.transfer) for flight, speed in speeds)
+        return [(flight, speed / hbm_share) for flight, speed in speeds] if hbm_share > 1 else speeds
+
+    def _hbm_share(self, transfer: Transfer) -> float:
+        """The part of HBM's bandwidth that it takes at full speed."""
+        return transfer.hbm_bytes / (transfer.seconds * self._machine.hbm_rate or 1)
 
     def _prefetch(self, start: float, spare: float) -> float:
         """Gives spare HBM time, which arose since `start`, to the prefetches. Returns what is left."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -116,14 +116,16 @@ def resolve_machine(
     if topology is None:
         slice_devices, slices = _fit_to_pods(devices or 1, slices, spec.pod_chips * per_chip)
         shape = default_topology(-(-slice_devices // per_chip), spec.torus_dimensions)
-        if chip is not None and slice_devices > per_chip:
-            count = f"{slices} slices of " if slices > 1 else ""
-            notes.append(f"No topology was given, so {count}{topology_text(shape)} is assumed.")
     else:
         shape, slices = _topology(topology, spec), slices or 1
         slice_devices, per_chip = _fit_to_topology(devices, spec, shape, slices)
+    count = f"{slices} slices of " if slices > 1 else ""
     if chip is None:
-        notes.append(f"Nothing names the chip, so {spec.name} {topology_text(shape)} is assumed: use --chip.")
+        notes.append(
+            f"Nothing names the chip, so {count}{spec.name} {topology_text(shape)} is assumed: use --chip."
+        )
+    elif topology is None and max(slice_devices, devices or 1) > per_chip:
+        notes.append(f"No topology was given, so {count}{topology_text(shape)} is assumed.")
     if slice_devices * slices > MAX_DEVICES:
         raise HloError(f"{slices} slices are more than the {MAX_DEVICES:,} devices that can be modelled")
     _check_collectives(collectives, spec, per_chip)
@@ -168,7 +170,7 @@ def default_topology(chips: int, dimensions: int) -> tuple[int, ...]:
 def vmem_limit_bytes(limit: str | int) -> int:
     match = _VMEM_LIMIT.fullmatch(limit.strip()) if isinstance(limit, str) else None
     size = float(match.group(1)) * 2 ** (10 if match.group(2) in "Kk" else 20) if match else limit
-    if isinstance(size, str) or not size >= _SMALLEST_VMEM_LIMIT:
+    if isinstance(size, str) or not _SMALLEST_VMEM_LIMIT <= size < 2**63:
         raise HloError(
             f"{limit!r} is not a VMEM limit", hint="Give 256KiB or more, with its unit: 64MiB or 98304KiB."
         )
@@ -176,7 +178,8 @@ def vmem_limit_bytes(limit: str | int) -> int:
 
 
 def _sizes(value: str | Sequence[int], what: str, example: str) -> tuple[int, ...]:
-    parts = re.split(r"\s*[xX,\u00d7]\s*", value.strip()) if isinstance(value, str) else map(str, value)
+    is_listed = isinstance(value, Iterable) and not isinstance(value, str)
+    parts = map(str, value) if is_listed else re.split(r"\s*[xX,\u00d7]\s*", str(value).strip())
     sizes = tuple(int(part) if re.fullmatch(r"[0-9]{1,9}", part) else 0 for part in parts)
     if not sizes or not all(sizes):
         raise HloError(f"{value!r} is not a {what}", hint=f"Give whole numbers from 1 up, as in {example}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.custom_calls import CustomCallCost
@@ -27,11 +27,18 @@ class CostModel:
         trip_counts: Mapping[str, int] | None = None,
         custom_calls: Mapping[str, CustomCallCost] | None = None,
         compiled_vmem_limit: int | None = None,
+        name_of: Callable[[Instruction], str] = lambda instruction: instruction.name,
     ) -> None:
-        """`compiled_vmem_limit` is the limit under which the dump's tiles and prefetches were chosen."""
+        """`compiled_vmem_limit` is the limit under which the dump's tiles and prefetches were chosen.
+
+        `name_of` gives the name by which the user knows a loop or a custom call, whatever passes call it.
+        """
+        self._name_of = name_of
         self.machine = machine
         self._trip_counts = dict(trip_counts or {})
-        self._ops = OpCosts(machine, kernels, custom_calls or {}, compiled_vmem_limit or machine.vmem_limit)
+        self._ops = OpCosts(
+            machine, kernels, custom_calls or {}, compiled_vmem_limit or machine.vmem_limit, name_of
+        )
 
     def op(self, instruction: Instruction) -> OpCost:
         """One run of an instruction that isn't control flow, with nothing else going on."""
@@ -52,7 +59,7 @@ class CostModel:
         derived = TripCounts(computation.module)
 
         def trips(loop: Instruction) -> int | None:
-            given = self._trip_counts.get(loop.name)
+            given = self._trip_counts.get(self._name_of(loop))
             return derived.of(loop) if given is None else given
 
         with gc_paused():
@@ -64,4 +71,4 @@ class CostModel:
 
     def estimate(self, module: Module) -> Estimate:
         """The module as it stands: this neither fuses nor schedules it."""
-        return summarise(module, self.machine, self.timeline(module.entry))
+        return summarise(module, self.machine, self.timeline(module.entry), self._name_of)

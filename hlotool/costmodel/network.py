@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 from hlotool.costmodel.cost import Transfer
 from hlotool.costmodel.machine import Machine
@@ -20,11 +21,16 @@ _PIECE_OVERHEAD_BYTES = 512
 class Network:
     def __init__(self, machine: Machine) -> None:
         self.torus = Torus(machine)
+        self.slices = machine.slices
         self._machine = machine
         self._chip = machine.chip
         # By identity first, since hashing a table of groups takes a step for each device.
         self._footprints: dict[int, tuple[Groups, Footprint]] = {}
         self._routes: dict[int, tuple[Groups, Routes]] = {}
+
+    @cached_property
+    def everyone(self) -> Groups:
+        return (tuple(range(self._machine.slice_devices)),)
 
     def transfer(
         self, kind: str, operand_bytes: float, groups: Groups, driver: str, piece_bytes: float = math.inf

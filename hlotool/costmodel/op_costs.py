@@ -16,6 +16,7 @@ from hlotool.costmodel.region import Node, Region, region_of
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.costmodel.work import count_work
 from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo.groups import replica_groups
 
 _FREE_OPCODES = frozenset(
     """add-dependency after-all bitcast constant domain get-dimension-size get-tuple-element opt-barrier
@@ -23,6 +24,15 @@ _FREE_OPCODES = frozenset(
 )
 _DONE = replace(FREE, role="done")
 _FULL_BUFFER = "A ragged all-to-all is assumed to send its whole input, spread evenly."
+_ALONE = (
+    "A collective with no replica groups has only one device in its group here, so it costs nothing: "
+    "check the header's num_partitions and replica_count, and its channel_id."
+)
+_DYNAMIC_SIZES = {
+    "<=": "A dimension of dynamic size is taken to be at its bound.",
+    "?": "A dimension of unknown size (?) is taken to be 1, so the real step may be far longer.",
+}
+_BESIDE_KERNEL = "it holds a custom call beside other matmuls or calls, and only that one call counts"
 
 KernelReader = Callable[[Instruction], KernelWork]
 
@@ -34,7 +44,9 @@ class OpCosts:
         kernels: KernelReader | None,
         custom_calls: Mapping[str, CustomCallCost],
         compiled_vmem_limit: int | None,
+        name_of: Callable[[Instruction], str],
     ) -> None:
+        self._name_of = name_of
         self.network = Network(machine)
         self._machine = machine
         self._kernels = kernels
@@ -56,7 +68,8 @@ class OpCosts:
         try:
             if opcode in ("send", "recv", "infeed", "outfeed"):
                 return self._message(instruction)
-            return self._region(region_of([instruction], [instruction]), instruction)
+            region = region_of([instruction], [instruction])
+            return _with_dynamic_sizes(self._region(region, instruction), region)
         except (IndexError, KeyError, StopIteration, ZeroDivisionError):
             # The verifier has no rule for some rare opcodes, so their operands can be anything.
             return replace(FREE, unmodelled=f"the operands or attributes of this {opcode} aren't understood")
@@ -71,8 +84,9 @@ class OpCosts:
         given = self._custom_calls
         if not given:
             return None
-        stem = call.name.rstrip("0123456789").rstrip(".")
-        return given.get(call.name) or given.get(stem) or given.get(call.string("custom_call_target"))
+        name = self._name_of(call)
+        stem = name.rstrip("0123456789").rstrip(".")
+        return given.get(name) or given.get(stem) or given.get(call.string("custom_call_target"))
 
     def _message(self, instruction: Instruction) -> OpCost:
         opcode = instruction.opcode
@@ -95,7 +109,7 @@ class OpCosts:
         on_sparsecore = is_start and machine.sparsecores > 0 and offload.is_on_sparsecore(instruction)
         for node in region.nodes:
             if node.opcode == "custom-call" and (cost := self._custom_call(node, instruction, role)):
-                return cost
+                return replace(cost, unmodelled=_BESIDE_KERNEL) if _has_other_work(region, node) else cost
         work = count_work(region)
         if on_sparsecore:
             cores = offload.sparsecores_used(instruction)
@@ -154,6 +168,12 @@ class OpCosts:
                 transfer, sparsecores=min(offload.sparsecores_used(instruction), machine.sparsecores)
             )
         cost = OpCost.of_transfer(transfer, role, chain) if transfer.seconds else FREE
+        if (
+            cost is FREE
+            and transfer.kind != "collective-permute"
+            and not replica_groups(found[0].instruction)
+        ):
+            cost = replace(FREE, assumptions=(_ALONE,))
         if any(node.opcode in opcodes.MATMUL for node in region.nodes):
             compute = self._core.cost(count_work(region))
             cost = replace(
@@ -172,6 +192,21 @@ class OpCosts:
         window = config.get("window_config")
         fits = used_vmem_bytes(config) <= self._machine.vmem_limit
         return window if self._as_compiled and fits and isinstance(window, dict) else None
+
+
+def _with_dynamic_sizes(cost: OpCost, region: Region) -> OpCost:
+    marks = {mark for node in region.nodes for mark in node.shape.dynamic}
+    said = [sentence for mark, sentence in _DYNAMIC_SIZES.items() if mark in marks] if marks else ()
+    return replace(cost, assumptions=(*cost.assumptions, *said)) if said else cost
+
+
+def _has_other_work(region: Region, call: Node) -> bool:
+    return any(
+        node.opcode in opcodes.MATMUL
+        or (node.opcode == "custom-call" and node.instruction.string("custom_call_target") not in BOOKKEEPING)
+        for node in region.nodes
+        if node is not call
+    )
 
 
 def used_vmem_bytes(config: dict[str, Any], key: str = "used_scoped_memory_configs") -> int:

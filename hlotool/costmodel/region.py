@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hlotool.hlo import Instruction, Shape, opcodes
 
 _NO_SIDES: frozenset[str] = frozenset()
+_TOKEN = Shape("token")
 
 
 class Node:
@@ -90,4 +91,6 @@ def _collect(node: Node, shape: Shape, arrays: list[tuple[Node, Shape]]) -> None
         for operand, element in zip(node.operands, shape.elements, strict=True):
             _collect(operand, element, arrays)
     else:
-        arrays.extend((node, leaf) for leaf in shape.leaves())
+        # A call that is made only for its effect is needed all the same.
+        leaves = list(shape.leaves()) or [_TOKEN] * (node.opcode == "custom-call")
+        arrays.extend((node, leaf) for leaf in leaves)

@@ -42,6 +42,7 @@ class Timeline:
 _Costs = Callable[[Instruction], OpCost]
 _Trips = Callable[[Instruction], int | None]
 _UNKNOWN_TRIPS = OpCost(unmodelled="the loop's trip count is unknown, so it counts once (see --trip-count)")
+_LONGEST_SECONDS = 1e100  # far enough from the largest float that no total overflows
 _COSTLIEST_BRANCH = OpCost(assumptions=("A conditional counts as its costliest branch.",))
 
 
@@ -165,6 +166,11 @@ class _Run:
                 self._timeline.notes.append((instruction, _COSTLIEST_BRANCH))
         for body, repeats in runs:
             start, seconds = self._engines.now, body.seconds * repeats
+            if seconds > _LONGEST_SECONDS:
+                raise instruction.error(
+                    f"it would run for more than {_LONGEST_SECONDS:.0e} seconds",
+                    hint="Check the trip counts of its loops, or give them with --trip-count.",
+                )
             self._engines.run(seconds, min(body.hbm_seconds * repeats, seconds), drives=False)
             self._timeline.hbm_seconds += body.hbm_seconds * repeats
             span = Span(instruction, "control", start, self._engines.now - start, body=body, repeats=repeats)

@@ -26,6 +26,7 @@ _TUPLE_INDEX = re.compile(r"#(\d{1,9})")
 _INLINE_COMPUTATION = re.compile(rf"\{{(?=(?:\s|//[^\n]*+)*+(?:ROOT\s+)?%?{NAME}\s*=)")
 _NAMES = re.compile(NAME)
 _CONTROL = "control-predecessors"
+_SHORT_ATTRIBUTES = 160  # as written by hand, where a second instruction may follow on the line
 
 
 class _Scope:
@@ -264,5 +265,7 @@ def _needs_care(opcode: str, attributes: str) -> bool:
         attributes.count("{") != attributes.count("}")
         or (attributes.count('"') % 2 == 1 and '\\"' not in attributes)
         or _CONTROL in attributes
-        or (opcode not in opcodes.NEVER_CALLS and " = " in attributes)
+        or (
+            (len(attributes) < _SHORT_ATTRIBUTES or opcode not in opcodes.NEVER_CALLS) and " = " in attributes
+        )
     )

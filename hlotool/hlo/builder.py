@@ -55,6 +55,8 @@ class Builder:
             computation._own(operands),
             attributes if isinstance(attributes, str) else dict(attributes),
             original.payload,
+            original.line,
+            original.column,
         )
         return computation._append(copy)
 

@@ -20,6 +20,7 @@ _MESH_GROUPS = re.compile(r"(?:mesh|maximal_mesh)\[(.*?)\](?:,device_ids=\((.*)\
 _MESH_AXIS = re.compile(r"""['"]?([^'"=,]+)['"]?=(\d+)""")
 _AXIS_REFERENCE = re.compile(r"""['"]?([^'":,]+)['"]?(?::\((\d+)\)(\d+))?""")
 _LISTED_GROUPS = re.compile(r"\{(?:\{[\d,]*\},?)*\}")
+_SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d{}, ]*\})')
 
 
 def replica_groups(collective: Instruction) -> Groups:
@@ -32,6 +33,25 @@ def source_target_pairs(permute: Instruction) -> Groups:
     if any(len(pair) != 2 for pair in pairs):
         raise permute.error("each of source_target_pairs must hold two devices")
     return pairs
+
+
+def send_pairs(send: Instruction) -> Groups:
+    """Who sends to whom in a send or a recv. Empty where the dump doesn't say."""
+    listed = _SEND_PAIRS.search(send.attr("frontend_attributes") or "")
+    try:
+        pairs = parse_groups(listed.group(1)) if listed else ()
+    except ValueError:
+        return ()
+    return pairs if all(len(pair) == 2 for pair in pairs) else ()
+
+
+def means_all_devices(collective: Instruction) -> bool:
+    """Whether it is among all devices, in a module whose header doesn't count them."""
+    module = collective.computation.module
+    is_permute = opcodes.synchronous(collective.opcode) == "collective-permute"
+    return module.replica_count * module.num_partitions == 1 and not (
+        is_permute or replica_groups(collective)
+    )
 
 
 def device_groups(collective: Instruction) -> Groups:
@@ -55,6 +75,10 @@ def device_groups(collective: Instruction) -> Groups:
     else:
         counts = "partitions"
     replicas, partitions = module.replica_count, module.num_partitions
+    if replicas * partitions > MAX_DEVICES:
+        raise collective.error(
+            f"its module has more than {MAX_DEVICES:,} devices", "Correct the HloModule line."
+        )
     if groups and (counts == "devices" or 1 in (replicas, partitions)):
         one_of_each = replicas * partitions == 1
         if one_of_each or counts == "devices" or counts == ("partitions" if replicas == 1 else "replicas"):

@@ -223,11 +223,14 @@ class Instruction:
     @property
     def has_side_effect(self) -> bool:
         """Whether it, or anything that it calls, does more than compute its value."""
+        callees = self.callees
+        reached = self.computation.module.callees_first(callees) if callees else ()
+        return self._has_own_effect() or any(i._has_own_effect() for c in reached for i in c._members)
+
+    def _has_own_effect(self) -> bool:
         if self.opcode in opcodes.NEVER_CALLS:
             return False
-        if self.opcode in opcodes.SIDE_EFFECTING or self.flag("custom_call_has_side_effect"):
-            return True
-        return any(inner.has_side_effect for callee in self.callees for inner in callee.instructions)
+        return self.opcode in opcodes.SIDE_EFFECTING or self.flag("custom_call_has_side_effect")
 
     def error(self, message: str, hint: str | None = None) -> HloError:
         """An error that points at this instruction in the user's file."""

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from hlotool.hlo.attributes import constant_values
 from hlotool.hlo.computation import Computation
 from hlotool.hlo.instruction import Instruction
+from hlotool.hlo.limits import MAX_TRIPS
 from hlotool.hlo.module import Module
 from hlotool.hlo.shape import dtype_bits
 
 _Path = tuple[int, ...]
 _Callers = tuple[Instruction, ...]
 
-_PASSES_VALUE_ON = frozenset({"bitcast", "convert", "copy", "copy-done", "opt-barrier", "reshape"})
+_PASSES_VALUE_ON = frozenset(
+    {"bitcast", "broadcast", "convert", "copy", "copy-done", "opt-barrier", "reshape"}
+)
 _MIRRORED = {"GT": "LT", "GE": "LE"}
+_NEGATED = {"LT": "GE", "GE": "LT", "GT": "LE", "LE": "GT", "EQ": "NE", "NE": "EQ"}
+_LARGEST_EXACT = {"bf16": 1 << 8, "f16": 1 << 11, "f32": 1 << 24, "f64": 1 << 53}
+_MOST_HOPS = 100_000  # computations that call another twice double the path at each level
 _MOST_STEPS = 2000  # of arithmetic followed for one loop; a counter takes a handful
 _MOST_DEPTH = 100
 
@@ -48,33 +55,66 @@ class TripCounts:
     def of(self, loop: Instruction) -> int | None:
         """None where the count depends on data, or the loop never ends."""
         recorded = loop.backend_config.get("known_trip_count")
-        if isinstance(recorded, dict) and str(recorded.get("n", 0)).isdecimal():
+        if isinstance(recorded, dict) and re.fullmatch("[0-9]{1,19}", str(recorded.get("n", 0))):
             return int(recorded.get("n", 0))
         self._steps = 0
         try:
-            return self._derive(loop)
+            trips = self._derive(loop, 0)
         except _Unknown:
             return None
+        return trips if trips < MAX_TRIPS else None
 
-    def _derive(self, loop: Instruction) -> int | None:
-        test, _, callers = _origin(loop.callee("condition").root, (), ())
+    def _derive(self, loop: Instruction, depth: int) -> int:
+        test, path, _ = _origin(loop.callee("condition").root, (), ())
+        if test.opcode != "parameter":
+            return self._first_failure(loop, loop.callee("condition").root, (), (), depth)
+        # The state carries the answer, which the body works out for the next trip.
+        if not self._is_true(loop.operands[0], path, depth):
+            return 0
+        return 1 + self._first_failure(loop, loop.callee("body").root, path, (), depth)
+
+    def _is_true(self, instruction: Instruction, path: _Path, depth: int) -> bool:
+        test, _, callers = _origin(instruction, path, ())
+        if test.opcode != "compare" or callers:
+            return bool(self._constant(instruction, path, depth))
+        lhs, rhs = (self._constant(side, (), depth) for side in test.operands)
+        return _solve(test.attr("direction") or "", lhs - rhs, 0) != 0
+
+    def _first_failure(
+        self, loop: Instruction, value: Instruction, path: _Path, callers: _Callers, depth: int
+    ) -> int:
+        """After how many trips a test of the loop's state is first false."""
+        self._count_step(depth)
+        test, _, callers = _origin(value, path, callers)
         if constant_values(test) == [0]:
             return 0
+        if test.opcode == "and":
+            return min(self._first_failure(loop, side, (), callers, depth + 1) for side in test.operands)
+        direction = test.attr("direction") or ""
+        if test.opcode == "not":
+            test, _, callers = _origin(test.operands[0], (), callers)
+            direction = _NEGATED.get(test.attr("direction") or "", "")
         if test.opcode != "compare":
-            return None
-        lhs, rhs = (self._linear(side, (), callers, 0) for side in test.operands)
-        # The loop goes on while `gap + trips * step` compares to zero as the test says.
-        difference = lhs.plus(rhs, -1)
-        gap, step, counters = difference.offset, 0, []
-        for path, scale in difference.terms:
-            start, stride = self._constant(loop.operands[0], path[1:], 0), self._stride(loop, path, 0)
-            gap, step = gap + scale * start, step + scale * stride
-            counters.append((start, stride))
-        trips = _solve(test.attr("direction") or "", gap, step)
+            raise _Unknown
+        sides = [
+            self._progression(loop, self._linear(side, (), callers, depth), depth) for side in test.operands
+        ]
+        (left, left_step), (right, right_step) = sides
+        trips = _solve(direction, left - right, left_step - right_step)
+        if trips is None:
+            raise _Unknown
         dtype = test.operands[0].shape.dtype
-        if trips and not all(_holds(dtype, start + trips * stride) for start, stride in counters):
-            return None  # the counter wraps around before the test fails
+        if not all(_holds(dtype, start + n * step) for start, step in sides for n in (0, trips)):
+            raise _Unknown  # the counter wraps around, or stalls, before the test fails
         return trips
+
+    def _progression(self, loop: Instruction, value: _Linear, depth: int) -> tuple[int, int]:
+        """A function of the state before the first trip, and what each trip adds to it."""
+        start, step = value.offset, 0
+        for path, scale in value.terms:
+            start += scale * self._constant(loop.operands[0], path[1:], depth)
+            step += scale * self._stride(loop, path, depth)
+        return start, step
 
     def _stride(self, loop: Instruction, path: _Path, depth: int) -> int:
         """What each trip adds to an element of the state."""
@@ -114,17 +154,24 @@ class TripCounts:
             raise _Unknown
         return given.pop()
 
-    def _linear(self, instruction: Instruction, path: _Path, callers: _Callers, depth: int) -> _Linear:
+    def _count_step(self, depth: int) -> None:
         self._steps += 1
         if self._steps > _MOST_STEPS or depth > _MOST_DEPTH:
             raise _Unknown
+
+    def _linear(self, instruction: Instruction, path: _Path, callers: _Callers, depth: int) -> _Linear:
+        self._count_step(depth)
         source, path, callers = _origin(instruction, path, callers)
         if source.opcode == "parameter":
             return _Linear(0, (((source.parameter_number, *path), 1),))
         if source.opcode == "while":
-            if callers or self._stride(source, (0, *path), depth + 1):
+            if callers:
                 raise _Unknown
-            return self._linear(source.operands[0], path, (), depth + 1)
+            stride = self._stride(source, (0, *path), depth + 1)
+            gained = stride and stride * self._derive(source, depth + 1)
+            return self._linear(source.operands[0], path, (), depth + 1).plus(_Linear(gained))
+        if source.opcode == "negate":
+            return _Linear().plus(self._linear(source.operands[0], (), callers, depth + 1), -1)
         if source.opcode in ("add", "subtract", "multiply"):
             a, b = (self._linear(operand, (), callers, depth + 1) for operand in source.operands)
             if source.opcode != "multiply":
@@ -148,7 +195,7 @@ class TripCounts:
 
 def _origin(value: Instruction, path: _Path, callers: _Callers) -> tuple[Instruction, _Path, _Callers]:
     """Follows element `path` of a value back through tuples, copies, fusions and calls."""
-    while True:
+    for _ in range(_MOST_HOPS):
         opcode = value.opcode
         if opcode == "get-tuple-element":
             value, path = value.operands[0], (value.integer("index"), *path)
@@ -164,6 +211,7 @@ def _origin(value: Instruction, path: _Path, callers: _Callers) -> tuple[Instruc
             value = value.operands[0]
         else:
             return value, path, callers
+    raise _Unknown
 
 
 def _solve(direction: str, gap: int, step: int) -> int | None:
@@ -187,4 +235,6 @@ def _holds(dtype: str, value: int) -> bool:
     bits = dtype_bits(dtype)
     if dtype.startswith("u"):
         return 0 <= value < 1 << bits
-    return not dtype.startswith("s") or -(1 << bits - 1) <= value < 1 << bits - 1
+    if dtype.startswith("s"):
+        return -(1 << bits) <= 2 * value < 1 << bits
+    return abs(value) <= _LARGEST_EXACT.get(dtype, 1)

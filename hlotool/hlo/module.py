@@ -10,7 +10,7 @@ from hlotool.hlo.computation import Computation
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.instruction import Instruction
-from hlotool.hlo.limits import MAX_CALL_DEPTH, MAX_DEVICES
+from hlotool.hlo.limits import MAX_CALL_DEPTH, MAX_DEVICES, MAX_FUSED
 from hlotool.hlo.printer import module_text
 
 _NUMBER_SUFFIX = re.compile(r"\.\d+$")
@@ -92,11 +92,12 @@ class Module:
     def callees_first(self, roots: tuple[Computation, ...] | None = None) -> list[Computation]:
         """`roots` (by default all computations) and all that they call, each after its callees."""
         depths: dict[Computation, int] = {}
+        opened_sizes: dict[Computation, int] = {}
         path: list[Computation] = []
 
         def visit(computation: Computation) -> None:
             path.append(computation)
-            depth = 0
+            depth, size = 0, len(computation._members)
             for instruction in computation._members:
                 if instruction.opcode in opcodes.NEVER_CALLS:
                     continue
@@ -108,6 +109,11 @@ class Module:
                     depth = max(depth, depths.get(callee, MAX_CALL_DEPTH) + 1)
                     if depth > MAX_CALL_DEPTH:
                         raise instruction.error(f"computations nest more than {MAX_CALL_DEPTH} calls deep")
+                    if instruction.opcode not in ("while", "conditional"):
+                        size += opened_sizes[callee]
+                        if opened_sizes[callee] > MAX_FUSED and instruction.opcode != "call":
+                            raise instruction.error(f"it opens into more than {MAX_FUSED:,} instructions")
+            opened_sizes[computation] = size
             depths[path.pop()] = depth
 
         for root in roots or self.computations:

@@ -7,7 +7,9 @@ import re
 from typing import Literal
 
 from hlotool.hlo import opcodes
-from hlotool.hlo.groups import replica_groups, source_target_pairs
+from hlotool.hlo.errors import HloError
+from hlotool.hlo.groups import replica_groups, send_pairs, source_target_pairs
+from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.limits import MAX_DEVICES
 from hlotool.hlo.module import Module
 
@@ -65,12 +67,34 @@ def sharded_device_count(module: Module) -> int:
 def device_count(module: Module) -> int:
     """The devices of one slice: what the header says, or failing that what the module implies."""
     declared = module.num_partitions * module.replica_count
+    if declared > MAX_DEVICES:
+        raise HloError(
+            f"the module has more than {MAX_DEVICES:,} devices",
+            hint="Correct the HloModule line.",
+            source=module.source,
+        )
     if declared > 1:
         return declared
-    tables = {}
+    tables, implied = {}, 1
     for instruction in module.instructions():
         if opcodes.synchronous(instruction.opcode) in opcodes.COLLECTIVE:
             groups = replica_groups(instruction) or source_target_pairs(instruction)
             tables[id(groups)] = groups
+            implied = max(implied, 1 if groups else _group_size(instruction))
+        elif instruction.opcode == "send":
+            groups = send_pairs(instruction)
+            tables[id(groups)] = groups
     named = (device + 1 for groups in tables.values() for group in groups for device in group)
-    return max([*named, 1 if module.is_scheduled else sharded_device_count(module)])
+    return max([*named, implied, 1 if module.is_scheduled else sharded_device_count(module)])
+
+
+def _group_size(collective: Instruction) -> int:
+    """As far as its shapes show it."""
+    given = sum(operand.shape.element_count for operand in collective.operands)
+    made = collective.shape.element_count
+    ratios = {
+        "all-gather": made // max(given, 1),
+        "all-gather-start": made // max(given, 1) - 1,  # its result also holds its operands
+        "reduce-scatter": given // max(made, 1),
+    }
+    return min(ratios.get(collective.opcode, 1), MAX_DEVICES)

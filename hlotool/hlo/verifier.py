@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlotool.hlo import opcodes
 from hlotool.hlo.computation import Computation
-from hlotool.hlo.groups import Groups, replica_groups, source_target_pairs
+from hlotool.hlo.groups import Groups, device_groups, replica_groups, send_pairs, source_target_pairs
 from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.module import Module
 from hlotool.hlo.shape_rules import check_shape
@@ -68,6 +68,8 @@ class _CollectiveChecks:
     def __init__(self, module: Module) -> None:
         counted = "num_partitions" in module.attrs or "replica_count" in module.attrs
         self._devices = module.num_partitions * module.replica_count if counted else None
+        # With both, what the written numbers count depends on the collective.
+        self._has_both_counts = module.num_partitions > 1 and module.replica_count > 1
         # By identity: equal texts decode to one object, and hashing it would cost a step per device.
         self._checked: dict[tuple[int, bool], Groups] = {}
         self._channels: dict[int, Instruction] = {}
@@ -85,6 +87,12 @@ class _CollectiveChecks:
             self._check_devices(instruction, source_target_pairs(instruction), are_pairs=True)
         elif kind in opcodes.COLLECTIVE:
             self._check_devices(instruction, replica_groups(instruction), are_pairs=False)
+        else:
+            self._check_devices(instruction, send_pairs(instruction), are_pairs=True)
+        if self._has_both_counts and kind in opcodes.COLLECTIVE:
+            self._check_devices(
+                instruction, device_groups(instruction), are_pairs=kind == "collective-permute"
+            )
 
     def _check_channel(self, instruction: Instruction, kind: str) -> None:
         if instruction.attr("channel_id") is None:

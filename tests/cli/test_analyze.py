@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -105,3 +106,12 @@ def test_a_long_chain_is_analyzed(cli):
     lines = ["v0 = f32[8] parameter(0)", *(f"  v{i} = f32[8] negate(v{i - 1})" for i in range(1, 20_001))]
     text = "\n".join(["HloModule m, is_scheduled=true", "ENTRY e {", *lines, "}"])
     assert json.loads(cli("analyze", "-", "--format", "json", stdin=text).stdout)["vector_flops"] == 160_000
+
+
+def test_a_reader_that_leaves_early_is_not_a_failed_check(faults):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "hlotool", "analyze", faults / "exposed_all_gather.hlo"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")

@@ -81,3 +81,41 @@ def test_source_locations_from_tables_and_from_metadata(forms):
     assert (str(found), found.function) == ("forms.py:6", "tiny")
     old = parse('a = f32[] parameter(0), metadata={source_file="/x/y.py" source_line=3}').entry.root
     assert str(source_location(old)) == "y.py:3"
+
+
+TEST = "ROOT t = pred[] compare(i, n), direction=LT"
+
+
+def test_negated_and_combined_tests():
+    text = loop(0, "LT", 10, 1)
+    assert trips(text.replace(TEST, "c = pred[] compare(i, n), direction=GE ROOT t = pred[] not(c)")) == 10
+    both = "k = s32[] constant(4) a = compare(i, n), direction=LT b = compare(i, k), direction=LE"
+    assert trips(text.replace(TEST, f"{both} ROOT t = pred[] and(a, b)")) == 5
+
+
+@pytest.mark.parametrize(("start", "expected"), [(2, 5), (7, 0)])
+def test_the_state_may_carry_the_answer(start, expected):
+    text = f"""cond {{ s = (s32[], pred[]) parameter(0) ROOT t = get-tuple-element(s), index=1 }}
+    body {{
+      s = (s32[], pred[]) parameter(0) i = get-tuple-element(s), index=0
+      one = s32[] constant(1) n = s32[] constant(7) j = add(i, one) t = compare(j, n), direction=LT
+      ROOT r = tuple(j, t)
+    }}
+    ENTRY e {{
+      i = s32[] constant({start}) n = s32[] constant(7) t = compare(i, n), direction=LT s = tuple(i, t)
+      ROOT w = while(s), condition=cond, body=body
+    }}"""
+    assert trips(text) == expected
+
+
+def test_a_loop_may_start_where_another_ended():
+    second = """w = while(state), condition=cond, body=body
+    reached = get-tuple-element(w), index=0 end = s32[] constant(30) again = tuple(reached, end)
+    ROOT v ="""
+    module = parse(loop(0, "LT", 10, 3).replace(f"ROOT w = {STATE} while(state)", f"{second} while(again)"))
+    assert [TripCounts(module).of(each) for each in module.find("while")] == [4, 6]
+
+
+def test_a_float_counter_stalls_where_its_type_cannot_add_one():
+    assert trips(loop(0, "LT", 200, 1).replace("s32", "bf16")) == 200
+    assert trips(loop(0, "LT", 512, 1).replace("s32", "bf16")) is None

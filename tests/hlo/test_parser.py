@@ -178,3 +178,8 @@ def test_a_long_chain_needs_no_recursion():
     for clone in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert len(clone.entry.instructions) == count
         assert clone.entry.root.name == f"v{count - 1}"
+
+
+def test_a_second_instruction_on_a_line_is_not_taken_for_attributes():
+    line = "c = pred[] compare(a, a), direction=GE ROOT t = pred[] not(c)"
+    assert parse(f"ENTRY e {{\n  a = s32[] parameter(0)\n  {line}\n}}").entry.root.name == "t"

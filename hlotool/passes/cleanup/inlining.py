@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.hlo import Builder, Computation, Instruction, Module, opcodes
+from hlotool.hlo import Builder, Computation, Instruction, Module
 from hlotool.hlo.shape import is_float
 from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.effects import main_computations, ordered_by_hand
+from hlotool.passes.copies import caller_counts, renew_channel
 
 # Calls that call calls twice can double a module at every level.
 _MOST_REPEATED_INSTRUCTIONS = 300_000
@@ -52,6 +52,14 @@ def _objection_to_call(call: Instruction) -> str | None:
     return None
 
 
+def _inlined_size(module: Module, opcode: str) -> int:
+    sizes: dict[Computation, int] = {}
+    for computation in module.callees_first():
+        callees = (callee for caller in computation.find(opcode) for callee in caller.callees)
+        sizes[computation] = len(computation.instructions) + sum(sizes[callee] for callee in callees)
+    return max(sizes.values(), default=0)
+
+
 class Inliner:
     """Inlines the instructions of one opcode. Give it computations callees first."""
 
@@ -59,8 +67,11 @@ class Inliner:
         self, module: Module, opcode: str, objection: Objection, context: PassContext | None
     ) -> None:
         self._module, self._opcode, self._objection, self._context = module, opcode, objection, context
-        self._callers = Counter(callee for i in module.instructions() for callee in i.callees)
+        self._callers = caller_counts(module)
         self._repeated = 0
+        # Where it could never all be inlined, the first few levels give what gain there is.
+        is_hopeless = _inlined_size(module, opcode) > 100 * _MOST_REPEATED_INSTRUCTIONS
+        self._most_repeated = _MOST_REPEATED_INSTRUCTIONS // (300 if is_hopeless else 1)
 
     def flatten(self, computation: Computation) -> int:
         if not computation.find(self._opcode):
@@ -97,7 +108,7 @@ class Inliner:
         for member in callee.instructions:
             if member.opcode in ("send", "recv", "async-start"):
                 return f"%{callee.name} has several callers, and its {member.opcode} can't be repeated"
-        if self._repeated + len(callee.instructions) > _MOST_REPEATED_INSTRUCTIONS:
+        if self._repeated + len(callee.instructions) > self._most_repeated:
             return f"inlining has already added {self._repeated:,} instructions"
         self._repeated += len(callee.instructions)
         return None
@@ -130,8 +141,7 @@ class Inliner:
         return fitted(copies[callee.root], caller)
 
     def _make_distinct(self, copy: Instruction) -> None:
-        if opcodes.synchronous(copy.opcode) in opcodes.COLLECTIVE and copy.attr("channel_id"):
-            copy.attrs["channel_id"] = str(self._module.new_channel_id())
+        renew_channel(copy)
         if copy.opcode == "fusion":  # a fused computation has one caller
             copy.attrs["calls"] = f"%{self._module.clone_computation(copy.callees[0]).name}"
             for inner in copy.callees[0].find("fusion"):
