@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
 from hlotool.hlo.groups import device_groups, groups_text
+from hlotool.hlo.precision import in_reducer_types
 from hlotool.hlo.stages import device_count
 from hlotool.xla.bitcasts import spell_out_bitcast
 
@@ -32,6 +33,7 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
     if not keep_structure:
         _rewrite(module, _without_async)
     _rewrite(module, _uncombined)
+    _rewrite(module, in_reducer_types)
     _rewrite(module, lambda i: spell_out_bitcast(i) if i.opcode == "bitcast" else None)
     _rewrite(module, lambda i: i.operands[0] if i.opcode == "copy" else None)  # StableHLO has no copy
     for instruction in module.instructions():

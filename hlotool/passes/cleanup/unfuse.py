@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.attributes import slice_bounds
+from hlotool.hlo.precision import in_reducer_types
 from hlotool.hlo.shape import dtype_bits, is_float
 from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup import bitcasts
@@ -165,8 +166,10 @@ def _as_before_compiling(instruction: Instruction) -> Instruction | None:
         return as_dot(instruction)
     if opcode == "custom-call" and instruction.string("custom_call_target") in _HINTS:
         return instruction.operands[0]
+    if instruction.shape.is_tuple:
+        return in_reducer_types(instruction)
     is_mixable = opcode in _KEEPS_ITS_TYPE or (opcode in opcodes.ELEMENTWISE and opcode != "convert")
-    return _in_one_precision(instruction) if is_mixable and not instruction.shape.is_tuple else None
+    return _in_one_precision(instruction) if is_mixable else None
 
 
 def _in_one_precision(instruction: Instruction) -> Instruction | None:
