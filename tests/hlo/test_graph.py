@@ -116,3 +116,25 @@ def test_a_refused_instruction_leaves_no_trace(main):
 )
 def test_sizes_include_tile_padding(text, size):
     assert Shape.parse(text).size_bytes == size
+
+
+def test_control_successors_follow_edits(main):
+    assert names(main.control_successors(main["b"])) == ["c"]
+    assert main.control_successors(main["a"]) == []  # operands are not control edges
+    main["d"].set_control_predecessors([main["b"]])
+    main["c"].set_control_predecessors([])
+    assert names(main.control_successors(main["b"])) == ["d"]
+
+
+def test_a_copy_with_another_entry_holds_only_what_that_calls():
+    module = parse("""HloModule m, num_partitions=2, entry_computation_layout={(f32[])->f32[]},
+      input_output_alias={ {}: (0, {}, may-alias) }
+    leaf { p = f32[] parameter(0)  ROOT n = f32[] negate(p) }
+    middle { q = f32[] parameter(0)  ROOT c = f32[] call(q), to_apply=leaf }
+    ENTRY e { r = f32[] parameter(0)  ROOT d = f32[] call(r), to_apply=middle }""")
+    part = module.copy(entry=module.computation("middle"))
+    verify(part)
+    assert (names(part.computations), part.entry.name) == (["leaf", "middle"], "middle")
+    assert part.attrs == {"num_partitions": "2"}
+    assert part.entry.root.callees == (part.computation("leaf"),) != (module.computation("leaf"),)
+    assert str(module.copy(entry=module.entry)) == str(module)
