@@ -11,7 +11,7 @@ from hlotool.passes.cleanup import clean_up, form_reduce_scatters
 from hlotool.passes.cleanup.layouts import is_laid_out
 from hlotool.passes.fusion import Fusion
 from hlotool.passes.narrowing import narrow_matmul_operands
-from hlotool.passes.offloading import offload_to_host, overlap_host_transfers
+from hlotool.passes.offloading import offload_to_host
 from hlotool.passes.schedule import Schedule
 
 
@@ -31,8 +31,6 @@ def imitate_compiler(module: Module, context: PassContext) -> list[str]:
     Fusion(cleanup=False).run(module, context)
     notes += imitate_precision(module)
     Schedule(like_xla=True).run(module, context)
-    if stacks:
-        overlap_host_transfers(module)
     return notes
 
 

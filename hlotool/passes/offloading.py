@@ -2,7 +2,8 @@
 
 Before compiling, offloading is only a note: `MoveToHost` on a value that is then written into a loop's stack,
 and `MoveToDevice` on the slice that another loop reads back. The compiler moves the whole stack to the host,
-and runs each write during the next trip and each read during the one before. For estimates only.
+and `schedule` then overlaps each write with the next trip and each read with the one before.
+For estimates only.
 """
 
 from __future__ import annotations
@@ -10,13 +11,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlotool.hlo import Builder, Instruction, Layout, Module, Shape
-from hlotool.passes.cleanup.effects import HOST_MEMORY, main_computations, touches_host
+from hlotool.passes.cleanup.effects import HOST_MEMORY, main_computations
 from hlotool.passes.cleanup.sweep import sweep
 
 _Place = tuple[Instruction, int | None]
 """An array, or an element of a tuple."""
-
-_DONES = ("dynamic-slice-done", "dynamic-update-slice-done")
 
 
 def offload_to_host(module: Module) -> int:
@@ -38,25 +37,6 @@ def offload_to_host(module: Module) -> int:
     for computation in main_computations(module):
         sweep(computation, rewrite)
     return len(stacks)
-
-
-def overlap_host_transfers(module: Module) -> None:
-    """After scheduling: stretches each over a whole trip. A new buffer stands for the other trip's value."""
-    for body in (loop.callee("body") for loop in module.find("while")):
-        dones = [done for done in body.find(*_DONES) if touches_host(done.operands[0])]
-        starts = [done.operands[0] for done in dones]
-        builder = Builder(body)
-        for start, done in zip(starts, dones, strict=True):
-            stack, *others = start.operands
-            start.set_operands([stack, *(_fresh(builder, other.shape) for other in others)])
-            if done.opcode == "dynamic-slice-done":
-                done.replace_uses_with(_fresh(builder, done.shape))
-        if dones:
-            moved = {*starts, *dones}
-            last = [] if body.root in moved else [body.root]
-            middle = [i for i in body.instructions if i not in moved and not i.is_root]
-            body.reorder([*starts, *middle, *dones, *last])
-            body.root.set_operands(body.root.operands)  # an edit puts operands first again
 
 
 def _fresh(builder: Builder, shape: Shape) -> Instruction:

@@ -8,11 +8,11 @@ SAMPLES = ["convnet", "embedding", "mixture_of_experts", "mlp", "pipeline"]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_fusion_on_samples(name, samples, assert_same_results):
+def test_fusion_on_samples(name, samples, assert_same_mathematics):
     module = hlotool.load(samples / f"dumps/{name}.small.hlo")
     result = hlotool.optimize(module, "fusion", force=True)
     assert result.find("fusion")
-    assert_same_results(module, result)
+    assert_same_mathematics(module, result)
 
 
 @pytest.mark.parametrize(("seed", "devices"), [(0, 2), (1, 3), (4, 4), (3, 8)])

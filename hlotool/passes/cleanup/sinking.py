@@ -6,13 +6,12 @@ from HBM what it could have made from next to nothing.
 
 from __future__ import annotations
 
-from collections import Counter
-
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.attributes import is_elided
 from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.passes.cleanup.effects import main_computations, touches_host
+from hlotool.passes.copies import caller_counts
 
 _CHEAP = (opcodes.ELEMENTWISE - opcodes.TRANSCENDENTAL - {"divide"}) | {
     "broadcast",
@@ -32,7 +31,7 @@ def sink_broadcasts(module: Module, context: PassContext | None = None) -> None:
     ]
     if module.is_scheduled or not loops:
         return
-    callers = Counter(callee for instruction in module.instructions() for callee in instruction.callees)
+    callers = caller_counts(module)
     for loop in loops:
         if all(callers[callee] == 1 for callee in loop.callees) and _has_plain_state(loop):
             sunk = _sink(loop)

@@ -15,6 +15,7 @@ from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.passes.cleanup.effects import main_computations, ordered_by_hand
 from hlotool.passes.cleanup.sweep import sweep
+from hlotool.passes.sums import reducer_opcode
 
 _SUMS = ("all-reduce", "reduce-scatter")
 
@@ -55,7 +56,7 @@ def _narrow_first(convert: Instruction) -> Instruction | None:
 
 def _add_first(add: Instruction) -> Instruction | None:
     a, b = add.operands
-    if a is b or a.opcode not in _SUMS or _kind(a) != _kind(b) or not (_adds(a) and _adds(b)):
+    if a is b or a.opcode not in _SUMS or _kind(a) != _kind(b) or {*map(reducer_opcode, (a, b))} != {"add"}:
         return None
     builder = Builder(add.computation, like=add)
     return builder.clone(a, [builder.op("add", *a.operands, *b.operands)], shape=add.shape)
@@ -64,11 +65,6 @@ def _add_first(add: Instruction) -> Instruction | None:
 def _kind(total: Instruction) -> object:
     marks = total.attr("dimensions"), total.attr("frontend_attributes")
     return total.opcode, total.operands[0].shape.bare, device_groups(total), marks
-
-
-def _adds(total: Instruction) -> bool:
-    reducer = total.callee("to_apply")
-    return reducer.root.opcode == "add" and set(reducer.root.operands) == set(reducer.parameters)
 
 
 _RULES = {"add": _add_first, "convert": _narrow_first}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from hlotool.hlo import Builder, Instruction, Shape
+from hlotool.passes.copies import renew_channel
 
 
 def detach(combined: Instruction, indices: Collection[int]) -> dict[int, Instruction]:
@@ -16,8 +17,7 @@ def detach(combined: Instruction, indices: Collection[int]) -> dict[int, Instruc
         shape = Shape.tuple_of(shapes[i] for i in members) if len(members) > 1 else shapes[members[0]]
         collective = builder.clone(combined, [combined.operands[i] for i in members], shape=shape)
         collective.attrs.pop("sharding", None)
-        if "channel_id" in collective.attrs:
-            collective.attrs["channel_id"] = str(computation.module.new_channel_id())
+        renew_channel(collective)
         return collective
 
     detached = {index: collective_of([index]) for index in indices}

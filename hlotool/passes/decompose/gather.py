@@ -7,7 +7,8 @@ from hlotool.passes.decompose.find import source_of
 from hlotool.passes.decompose.pieces import Piece, carried_inputs, piece_shape
 from hlotool.passes.decompose.rings import Route
 from hlotool.passes.decompose.scope import Index, Scope, State
-from hlotool.passes.decompose.sites import Plan, sum_dtype
+from hlotool.passes.decompose.sites import Plan
+from hlotool.passes.sums import sum_dtype
 
 
 class GatherRing:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from hlotool.hlo import Instruction
 from hlotool.hlo.groups import device_groups
 from hlotool.passes.decompose.sites import Refusal
+from hlotool.passes.sums import reducer_opcode
 
 
 def check_collective(collective: Instruction) -> None:
@@ -22,7 +23,7 @@ def check_collective(collective: Instruction) -> None:
         raise Refusal("its groups leave some devices out")
     if collective.flag("constrain_layout"):
         raise Refusal("its layout is fixed, to match another program's")
-    if collective.opcode != "all-gather" and not _adds(collective):
+    if collective.opcode != "all-gather" and reducer_opcode(collective) != "add":
         raise Refusal("it reduces by something other than a sum")
     if obstacle := obstacle_to_splitting(collective):
         raise Refusal(f"it {obstacle}")
@@ -68,11 +69,3 @@ class Dependents:
                     pending.append(needed)
         self._independent |= seen
         return False
-
-
-def _adds(reduction: Instruction) -> bool:
-    reducer = reduction.callee("to_apply")
-    total = reducer.root
-    return (
-        total.opcode == "add" and len(reducer.parameters) == 2 and {*total.operands} == {*reducer.parameters}
-    )

@@ -8,7 +8,8 @@ from typing import Literal
 
 from hlotool.hlo.shape import dtype_bits
 from hlotool.passes.decompose.axes import are_apart, follow_down, follow_up
-from hlotool.passes.decompose.sites import Lanes, Plan, Site, sum_dtype
+from hlotool.passes.decompose.sites import Lanes, Plan, Site
+from hlotool.passes.sums import sum_dtype
 
 Direction = Literal["auto", "one", "both"]
 Form = Literal["auto", "unrolled", "rolled"]

@@ -6,8 +6,10 @@ from collections.abc import Container, Iterable, Mapping
 
 from hlotool.hlo import Builder, Instruction, Shape
 from hlotool.hlo.attributes import slice_bounds
+from hlotool.passes.copies import slice_text
 from hlotool.passes.decompose.scope import Index, Scope
-from hlotool.passes.decompose.sites import Lanes, Site, sum_dtype
+from hlotool.passes.decompose.sites import Lanes, Site
+from hlotool.passes.sums import sum_dtype
 
 Windows = dict[int, tuple[Index, int]]
 """An offset and a size for each dimension that is cut."""
@@ -109,6 +111,7 @@ def _resized(builder: Builder, node: Instruction, operands: list[Instruction], s
         piece.attrs["dynamic_slice_sizes"] = "{" + ",".join(map(str, shape.dims)) + "}"
     if node.opcode == "slice":
         bounds = zip(slice_bounds(node), operands[0].shape.dims, strict=True)
-        ranges = (f"[{start}:{min(limit, size)}:{stride}]" for (start, limit, stride), size in bounds)
-        piece.attrs["slice"] = "{" + ", ".join(ranges) + "}"
+        piece.attrs["slice"] = slice_text(
+            (start, min(end, size), step) for (start, end, step), size in bounds
+        )
     return piece

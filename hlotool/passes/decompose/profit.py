@@ -13,7 +13,8 @@ from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.groups import Groups, device_groups
 from hlotool.passes.decompose.pieces import operand_cuts, piece_dims, piece_shape
 from hlotool.passes.decompose.rings import Route
-from hlotool.passes.decompose.sites import Plan, Site, sum_dtype
+from hlotool.passes.decompose.sites import Plan, Site
+from hlotool.passes.sums import sum_dtype
 
 if TYPE_CHECKING:
     from hlotool.costmodel.model import CostModel

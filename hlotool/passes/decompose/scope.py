@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from hlotool.hlo import Builder, Computation, Instruction, Shape
 from hlotool.hlo.groups import Groups
+from hlotool.passes.copies import slice_text
 
 Index = Instruction | int
 State = dict[tuple[object, ...], Instruction]
@@ -90,7 +91,8 @@ class Scope(Builder):
             min(at, n - size) for at, n, size in zip(offsets, whole, sizes, strict=True) if type(at) is int
         ]
         if len(starts) == len(whole):
-            return self.op("slice", x, shape=shape, slice=_slice_text(starts, sizes))
+            bounds = ((start, start + size, 1) for start, size in zip(starts, sizes, strict=True))
+            return self.op("slice", x, shape=shape, slice=slice_text(bounds))
         return self.op("dynamic-slice", x, *map(self.scalar, offsets), shape=shape, dynamic_slice_sizes=sizes)
 
     def write(
@@ -163,9 +165,3 @@ class Scope(Builder):
 
 def _is_scalar_constant(value: Instruction) -> bool:
     return value.opcode == "constant" and not value.shape.dims
-
-
-def _slice_text(starts: Iterable[int], sizes: Iterable[int]) -> str:
-    return (
-        "{" + ", ".join(f"[{start}:{start + size}]" for start, size in zip(starts, sizes, strict=True)) + "}"
-    )

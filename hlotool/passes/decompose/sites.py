@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hlotool.hlo import Instruction
-from hlotool.hlo.shape import dtype_bits, is_float
 from hlotool.passes.decompose.axes import Axis
 
 
@@ -76,8 +75,3 @@ class Plan:
     rolled: bool
     wire_dtype: str
     """The type in which blocks travel."""
-
-
-def sum_dtype(dtype: str) -> str:
-    """The type in which to add values of `dtype`. Integers wrap around alike in any order."""
-    return "f32" if is_float(dtype) and dtype_bits(dtype) < 32 else dtype

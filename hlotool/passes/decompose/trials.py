@@ -16,6 +16,8 @@ from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
 
 _INSTRUCTIONS_TO_TRY = 1200  # a trial takes time in proportion to the computation's length
 _FEWEST_TRIALS = 2
+# Of what a ring gains beside its matmul alone. Less only reflects how the smaller matmuls happen to tile.
+_LEAST_SHARE_OF_GAIN = 0.05
 
 
 class Trials:
@@ -34,8 +36,9 @@ class Trials:
         for batch in _batches(rewrites, most):
             labels = {label for rewrite in batch for label in rewrite.labels}
             done = self._rewrite(copy := scratch_copy(computation), labels | kept.keys())
-            if labels & done and (seconds := seconds_when_compiled(copy, self._context)) < best:
-                scale = (best - seconds) / sum(rewrite.choice.gain for rewrite in batch)
+            seconds = seconds_when_compiled(copy, self._context) if labels & done else best
+            scale = (best - seconds) / sum(rewrite.choice.gain for rewrite in batch)
+            if scale > _LEAST_SHARE_OF_GAIN:
                 kept |= {label: r.choice.gain * scale / len(r.labels) for r in batch for label in r.labels}
                 best = seconds
         return kept if not kept or is_entry or self._shortens_the_step(computation, kept) else {}

@@ -65,7 +65,7 @@ def _fusion(
             copy.name = member.name
     results = [copies[output] for output in outputs]
     body.root = results[0] if len(results) == 1 else inside.op("tuple", *results)
-    kind = "kOutput" if group.matmul else "kInput" if any(m.opcode == "reduce" for m in members) else "kLoop"
+    kind = "kOutput" if group.matmul else "kLoop"  # as on a TPU; XLA on CPU refuses a GPU's kInput
     builder = Builder(main.computation, like=main)
     fusion = builder.op("fusion", *inputs, name=f"fusion.{main.name}", kind=kind, calls=body)
     fusion.line, fusion.column = main.line, main.column

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 
 from hlotool.hlo import Computation, Instruction, attributes, opcodes
+from hlotool.passes.cleanup.effects import ordered_by_hand
 from hlotool.passes.overdecompose.rules import plan_for
 from hlotool.passes.overdecompose.split import Plan, Split
 
@@ -22,12 +23,7 @@ class Flow:
         self.instructions = computation.instructions
         self.collectives = computation.find(*opcodes.COLLECTIVE)
         self.flops = {op: _flops(op) for op in computation.find("dot", "convolution")}
-        self._ordered = {
-            other
-            for op in self.instructions
-            if op.control_predecessors
-            for other in (op, *op.control_predecessors)
-        }
+        self._ordered = ordered_by_hand(computation)
         self.fenced = {
             element: barrier.operands[0].operands[element.integer("index")]
             for barrier in computation.find("opt-barrier")

@@ -63,7 +63,7 @@ class Chooser:
     def _may_pay(self, region: Region) -> bool:
         """A bound that saves most trials: a region hides at most its transfers, behind at most its work."""
         transfers = region.collectives
-        if not transfers:
+        if not transfers or self._context.machine.collectives == "blocking":
             return False
         work = [op for op in region.plans if op not in transfers and op.opcode != "copy"]
         return min(self._seconds(transfers), self._seconds(work)) > LEAST_GAIN * self._heavy_seconds

@@ -18,6 +18,8 @@ def report(flow: Flow, choice: Choice, context: PassContext, *, is_taken: bool) 
     for op in flow.collectives:
         if op not in legal:
             context.declined(op, _why_whole(flow, op, choice))
+        elif op not in split and context.machine.collectives == "blocking":
+            context.declined(op, "collectives are blocking on this machine, so chunks would overlap nothing")
         elif op not in split:
             context.declined(
                 op, f"it, or the work that could hide it, takes under {LEAST_GAIN:.0%} of the time"

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 
 from hlotool.hlo import Builder, Instruction, attributes, opcodes
 from hlotool.hlo.builder import attribute_text
-from hlotool.hlo.shape import dtype_bits, is_float
+from hlotool.passes.copies import renew_channel, slice_text
 from hlotool.passes.overdecompose import pieces
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.rules import IDENTITIES, combiner
 from hlotool.passes.overdecompose.split import Plan, Split
 from hlotool.passes.overdecompose.stagger import stagger
+from hlotool.passes.sums import sum_dtype
 
 
 def rewrite(flow: Flow, plans: Mapping[Instruction, Plan], chunks: int) -> None:
@@ -80,8 +81,7 @@ class _Rewriter:
                 _RESIZES[op.opcode](part, plan.operands[0].dimension)
             if op.opcode in opcodes.COLLECTIVE:
                 self.collectives[part] = chunk
-                if op.attr("channel_id") is not None:
-                    part.attrs["channel_id"] = str(self.computation.module.new_channel_id())
+                renew_channel(part)
 
     def _split_fence(self, barrier: Instruction) -> None:
         """Gives each chunk a barrier of its own, since a shared one would make the chunks wait for
@@ -109,8 +109,7 @@ class _Rewriter:
 def _resize_slice(part: Instruction, dimension: int) -> None:
     bounds = attributes.slice_bounds(part)
     bounds[dimension] = (0, part.shape.dims[dimension], 1)
-    texts = (f"[{start}:{limit}{f':{step}' if step > 1 else ''}]" for start, limit, step in bounds)
-    part.attrs["slice"] = "{" + ", ".join(texts) + "}"
+    part.attrs["slice"] = slice_text(bounds)
 
 
 def _resize_dynamic_slice(part: Instruction, dimension: int) -> None:
@@ -137,8 +136,8 @@ _Rows = list[list[Instruction]]
 
 def _sum_matmuls(b: Builder, op: Instruction, rows: _Rows) -> Instruction:
     # The whole matmul accumulates in f32 and rounds once, so the chunks must not round on their own.
-    is_narrow = is_float(op.shape.dtype) and dtype_bits(op.shape.dtype) < 32
-    shape = op.shape.with_dtype("f32") if is_narrow else op.shape
+    # One that names its algorithm has chosen its types.
+    shape = op.shape if op.attr("algorithm") else op.shape.with_dtype(sum_dtype(op.shape.dtype))
     return pieces.combine(b, [pieces.copy_for_chunk(b, op, row, shape) for row in rows], "add", op.shape)
 
 

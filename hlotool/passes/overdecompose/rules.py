@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hlotool.hlo import Instruction, attributes, opcodes
 from hlotool.hlo.groups import device_groups
 from hlotool.passes.overdecompose.split import RESULT, Plan, Split, dims_of
+from hlotool.passes.sums import reducer_opcode
 
 Rule = Callable[[Instruction, int, Split], Plan | str]
 RULES: dict[str, Rule] = {}
@@ -55,11 +56,9 @@ def gives_like_arrays(op: Instruction) -> bool:
 
 def combiner(op: Instruction) -> str | None:
     """The opcode of a reduce's or a scatter's `to_apply`, if it is one of `IDENTITIES`."""
-    reducer = op.callee("to_apply")
-    root, parameters = reducer.root, reducer.parameters
-    is_plain = len(parameters) == 2 and set(root.operands) == set(parameters)
-    same_type = all(value.shape.dtype == op.shape.dtype for value in (root, *parameters))
-    return root.opcode if is_plain and same_type and root.opcode in IDENTITIES else None
+    opcode, reducer = reducer_opcode(op), op.callee("to_apply")
+    same_type = all(value.shape.dtype == op.shape.dtype for value in (reducer.root, *reducer.parameters))
+    return opcode if same_type and opcode in IDENTITIES else None
 
 
 def _by_axes(*names: str, refusal: str = "it works across the batch") -> Callable[[Axes], Axes]:

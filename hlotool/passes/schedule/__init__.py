@@ -56,6 +56,8 @@ class Schedule(Pass):
         whole: set[Instruction] = set()
 
         def overlaps(collective: Instruction) -> bool:
+            if not collective.shape.size_bytes:
+                return False  # XLA folds it to a constant, which it then refuses to start
             if self.like_xla:
                 return machine.overlaps(kind_of(collective))
             return machine.collectives != "blocking" and collective not in whole

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlotool.hlo import Builder, Computation, Instruction, opcodes
 from hlotool.passes.base import PassContext
+from hlotool.passes.copies import renew_channel
 
 _MOST_SLOWDOWN = 1.1  # each array pays the latency by itself
 
@@ -37,8 +38,7 @@ def _separate(collective: Instruction, context: PassContext) -> str | None:
     for part in parts:
         part.attrs.pop("sharding", None)
         part.set_control_predecessors(collective.control_predecessors)
-        if part.attr("channel_id"):
-            part.attrs["channel_id"] = str(computation.module.new_channel_id())
+        renew_channel(part)
     for user in collective.users:
         if user.opcode == "get-tuple-element" and not user.control_predecessors:
             computation.replace(user, parts[user.integer("index")])

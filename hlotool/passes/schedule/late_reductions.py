@@ -32,6 +32,10 @@ class LateReductions:
         ]
         if not facts.trips(loop.instruction):
             return dict.fromkeys(reductions, "the loop isn't known to run at least once")
+        if any(map(facts.has_effect, loop.condition.instructions)):
+            return dict.fromkeys(
+                reductions, "the loop's condition has a side effect, and would run once less"
+            )
         readers = _readers_by_slot(loop)
         obstacles = {reader: "the loop's condition" for slot in loop.tested for reader in readers[slot]}
         obstacles |= {loop.results[slot]: "the loop's condition" for slot in loop.tested}

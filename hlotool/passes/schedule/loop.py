@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from hlotool.hlo import Builder, Computation, Instruction, Shape, opcodes
+from hlotool.passes.copies import renew_channel
 
 Copies = dict[Instruction, Instruction]
 
@@ -15,6 +16,7 @@ class Loop:
         self.instruction = instruction
         self.body = instruction.callee("body")
         self.condition = instruction.callee("condition")
+        self._neighbours = instruction.computation.instructions
         self.slot_count = len(instruction.shape.elements)
         self.reads = _slots_read(self.body)
         """Each reader of the state in the body, with its slot."""
@@ -82,8 +84,11 @@ class Loop:
         return new
 
     def retire(self, new: Instruction, results: Sequence[Instruction]) -> None:
-        """Gives the old loop's users `results`, and its name to `new`."""
+        """Gives the old loop's users `results`, and its name and its place among side effects to `new`."""
         old, computation = self.instruction, self.instruction.computation
+        known, place = set(self._neighbours), self._neighbours.index(old)
+        added = [instruction for instruction in computation.instructions if instruction not in known]
+        computation.reorder([*self._neighbours[:place], *added, *self._neighbours[place:]])
         for user in old.users:
             if user.opcode == "get-tuple-element":
                 computation.replace(user, results[user.integer("index")])
@@ -142,5 +147,5 @@ def _make_independent(copy: Instruction) -> None:
         return
     if copy.attr("calls") and not opcodes.is_async_done(copy.opcode):
         copy.attrs["calls"] = f"%{_own_computation(copy.callee('calls')).name}"
-    elif opcodes.synchronous(copy.opcode) in opcodes.COLLECTIVE and copy.attr("channel_id"):
-        copy.attrs["channel_id"] = str(copy.computation.module.new_channel_id())
+    else:
+        renew_channel(copy)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from hlotool.hlo import Computation, Instruction
 from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.effects import main_computations
 from hlotool.passes.cleanup.synchronous import collectives_in
+from hlotool.passes.copies import caller_counts
 from hlotool.passes.schedule.early_gathers import EarlyGathers
 from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph
@@ -37,7 +37,7 @@ class Pipeliner:
         self._context = context
         self._allowances = dict(allowances)
         self._computations = main_computations(facts.module)
-        self._uses = Counter(callee for i in facts.module.instructions() for callee in i.callees)
+        self._uses = caller_counts(facts.module)
 
     def run(self) -> bool:
         """Whether it changed any loop. Inner loops come first."""

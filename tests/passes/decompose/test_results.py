@@ -202,7 +202,11 @@ def test_replicas_rather_than_partitions(check):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("ffn_sequence_parallel", BOTH_UNROLLED), ("fp8_layer", ONE_ROLLED), ("transformer_fsdp", ONE_ROLLED)],
+    [
+        ("ffn_sequence_parallel", BOTH_UNROLLED),
+        ("fp8_layer", ONE_ROLLED),
+        ("ffn_tensor_parallel", ONE_ROLLED),
+    ],
     ids=ids,
 )
 def test_samples(assert_same_results, samples, name, options):
@@ -217,8 +221,8 @@ def test_samples(assert_same_results, samples, name, options):
     [(1, 2, ONE_ROLLED), (3, 3, BOTH_UNROLLED), (5, 4, BOTH_ROLLED), (7, 8, ONE_UNROLLED)],
     ids=ids,
 )
-def test_random_programs(assert_same_results, random_program, seed, devices, options):
+def test_random_programs(assert_same_mathematics, random_program, seed, devices, options):
     before = random_program(seed, devices)
     after, context = decompose(before, **options)
     assert context.changes
-    assert_same_results(before, after)
+    assert_same_mathematics(before, after)

@@ -97,7 +97,8 @@ def test_a_matmul_is_never_computed_twice_nor_fused_with_another():
         LARGE,
     )
     result, _ = rewritten(module, "fusion", force=True)
-    assert [inside["dot"] for inside in fusions(result)] == [1, 1]
+    assert len(result.find("dot")) == 2
+    assert {inside["dot"] for inside in fusions(result)} == {1}
 
 
 SOFTMAX = """

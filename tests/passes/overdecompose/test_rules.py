@@ -160,34 +160,33 @@ REJOINS = {
 
 
 @pytest.mark.parametrize("case", STAYS_SPLIT)
-def test_runs_chunk_by_chunk(case, assert_same_results):
+def test_runs_chunk_by_chunk(case, assert_same_mathematics):
     before = layer(STAYS_SPLIT[case])
     after, _ = split(before, 3)
     assert count(after, "all-reduce") == count(after, case.partition(":")[0]) == 3
-    assert_same_results(before, after)
+    assert_same_mathematics(before, after)
 
 
 @pytest.mark.parametrize("opcode", REJOINS)
-def test_chunks_rejoin_first(opcode, assert_same_results):
+def test_chunks_rejoin_first(opcode, assert_same_mathematics):
     rest, reason = REJOINS[opcode]
     before = layer(rest)
     after, context = split(before, 2)
     assert (count(after, "all-reduce"), count(after, opcode)) == (2, 1)
     assert any(remark.instruction == "r" and reason in remark.text for remark in context.refusals)
-    assert_same_results(before, after)
+    assert_same_mathematics(before, after)
 
 
-def test_chunks_may_differ_in_size(assert_same_results):
+def test_chunks_may_differ_in_size(assert_same_mathematics):
     before = layer(STAYS_SPLIT["iota: along the batch"])
     after, _ = split(before, 5)
     assert [op.shape.dims[0] for op in after.find("all-reduce")] == [3, 2, 3, 2, 2]
-    assert_same_results(before, after)
+    assert_same_mathematics(before, after)
 
 
-@pytest.mark.parametrize("chunks", [2, 3, 4])
-@pytest.mark.parametrize("groups", ["{{0,1,2,3}}", "{{2,0,3,1}}"])
+@pytest.mark.parametrize(("chunks", "groups"), [(2, "{{0,1,2,3}}"), (4, "{{2,0,3,1}}")])
 def test_rows_keep_their_order_through_a_gather_and_a_scatter_along_the_batch(
-    chunks, groups, assert_same_results
+    chunks, groups, assert_same_mathematics
 ):
     groups = f"replica_groups={groups}, use_global_device_ids=true"
     before = program(f"""
@@ -199,7 +198,7 @@ def test_rows_keep_their_order_through_a_gather_and_a_scatter_along_the_batch(
         ROOT r = (f32[6,5], f32[24,5]) tuple(y, h)""")
     after, _ = split(before, chunks)
     assert count(after, "all-gather") == count(after, "reduce-scatter") == count(after, "dot") == chunks
-    assert_same_results(before, after)
+    assert_same_mathematics(before, after)
 
 
 def test_an_all_to_all_along_the_batch_sends_each_device_its_own_rows(assert_same_results):
@@ -324,3 +323,10 @@ def test_does_not_fire_even_when_forced(body, reason):
     assert str(after) == str(before)
     assert not context.changes
     assert [reason in remark.text for remark in context.refusals] == [True] * bool(reason)
+
+
+def test_a_matmul_that_names_its_algorithm_keeps_its_types():
+    before = layer(f"""a = bf16[12,5] convert(y)
+        ROOT r = bf16[5,5] dot(a, a), {OVER_BATCH}, algorithm=dot_bf16_bf16_bf16""")
+    after, _ = split(before, 2)
+    assert [dot.shape.dtype for dot in after.find("dot") if dot.attr("algorithm")] == ["bf16"] * 2

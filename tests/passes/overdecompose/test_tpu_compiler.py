@@ -13,11 +13,11 @@ from hlotool.passes.overdecompose import OverDecompose
 TWO_LAYERS = """HloModule m, num_partitions=4
 sum { a = bf16[] parameter(0)  b = bf16[] parameter(1)  ROOT c = bf16[] add(a, b) }
 ENTRY main {
-  x = bf16[2048,1024] parameter(0)
-  w = bf16[1024,1024] parameter(1)
-  p = bf16[2048,1024] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+  x = bf16[1024,256] parameter(0)
+  w = bf16[256,256] parameter(1)
+  p = bf16[1024,256] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
   h = all-reduce(p), channel_id=1, replica_groups={{0,1,2,3}}, use_global_device_ids=true, to_apply=sum
-  q = bf16[2048,1024] dot(h, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+  q = bf16[1024,256] dot(h, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
   ROOT y = all-reduce(q), channel_id=2, replica_groups={{0,1,2,3}}, use_global_device_ids=true, to_apply=sum
 }"""
 ASYNCHRONOUS = {
@@ -66,7 +66,7 @@ def test_barriers_keep_the_chunks_apart_without_keeping_them_from_overlapping():
     merged, apart, overlapped = map(hlotool.parse, json.loads(child.stdout))
 
     assert [len(op.operands) for op in merged.find("all-reduce")] == [2, 2]
-    assert [op.shape.dims for op in apart.find("all-reduce")] == [(1024, 1024)] * 4
+    assert [op.shape.dims for op in apart.find("all-reduce")] == [(512, 256)] * 4
     # On this chip a transfer overlaps a matmul by sharing a fusion with it. The last has none left.
     shared = [c for c in overlapped.computations if c.find("all-reduce") and c.find("convolution")]
     assert len(shared) == 3

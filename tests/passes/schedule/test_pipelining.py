@@ -1,5 +1,6 @@
 import pytest
 
+from hlotool.hlo import parse
 from hlotool.hlo.loops import TripCounts
 from hlotool.passes.base import PassContext
 from hlotool.passes.fusion import Fusion
@@ -184,3 +185,31 @@ def test_like_xla_fetches_from_the_host_an_iteration_ahead(program, schedule):
 
 def test_golden(scan, schedule, hlo_golden):
     hlo_golden(schedule(scan(), force=True).module)
+
+
+def test_a_condition_with_a_side_effect_runs_as_often_as_before(scan, schedule):
+    log = 'log = () custom-call(ci), custom_call_target="log", custom_call_has_side_effect=true\n  ROOT go'
+    after = schedule(scan(edit=("ROOT go", log)), force=True)
+    assert "of its reductions" not in after.changes
+    assert "condition has a side effect" in after.refusals
+
+
+def test_a_pipelined_loop_keeps_its_place_among_side_effects(scan, schedule):
+    def log(name, value):
+        return (
+            f'{name} = () custom-call({value}), custom_call_target="{name}", custom_call_has_side_effect=true'
+        )
+
+    module = scan(edit=("ROOT t =", f"{log('inside', 'i')}\n  ROOT t ="))
+    text = (
+        str(module)
+        .replace("  ROOT %loop", f"  {log('early', 'x0')}\n  ROOT %loop")
+        .rstrip()
+        .removesuffix("}")
+    )
+    after = schedule(parse(f"{text}  {log('late', 'x0')}\n}}"), force=True)
+    assert "moved 2 of its reductions" in after.changes
+    effects = [
+        i.string("custom_call_target") or i.opcode for i in after.module.entry.find("custom-call", "while")
+    ]
+    assert effects == ["early", "inside", "while", "late"]

@@ -1,0 +1,24 @@
+"""What has to change in a copy of an instruction, and when a computation has to be copied."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from hlotool.hlo import Computation, Instruction, Module, opcodes
+
+
+def renew_channel(copy: Instruction) -> None:
+    """No two collectives share a channel. One without a channel gets none: its ids count replicas."""
+    if opcodes.synchronous(copy.opcode) in opcodes.COLLECTIVE and copy.attr("channel_id") is not None:
+        copy.attrs["channel_id"] = str(copy.computation.module.new_channel_id())
+
+
+def slice_text(bounds: Iterable[tuple[int, int, int]]) -> str:
+    """The `slice` attribute for a start, a limit and a stride in each dimension."""
+    texts = (f"[{start}:{limit}{f':{stride}' if stride > 1 else ''}]" for start, limit, stride in bounds)
+    return "{" + ", ".join(texts) + "}"
+
+
+def caller_counts(module: Module) -> Counter[Computation]:
+    return Counter(callee for instruction in module.instructions() for callee in instruction.callees)
