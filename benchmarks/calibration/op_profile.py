@@ -16,7 +16,6 @@ _CONSTANTS = (
     "mxu_efficiency",
     "hbm_efficiency",
     "hbm_write_efficiency",
-    "overlap_loss",
     "tensorcore_link_efficiency",
     "collective_launch_seconds",
 )
