@@ -55,5 +55,5 @@ def _needs(name: str | None) -> str:
     if name == "fusion":
         return "nothing that can be set: XLA does its own fusion"
     if name == "schedule":
-        return "a new compile inside hlotool.inside_xla(['schedule']), with flags that make collectives asynchronous"
+        return "a new compile inside hlotool.inside_xla(['schedule']), with asynchronous collectives"
     return f"hlotool.jit(step{f', passes=[{name!r}]' if name else ''}), and a new compile"
