@@ -28,7 +28,7 @@ def say(message: str) -> None:
 
 def terminal_style(output: Path | None) -> dict[str, Any]:
     """The width and colour for a text report: the terminal's, or plain when it goes elsewhere."""
-    if output is not None or not sys.stdout.isatty():
+    if output is not None or sys.stdout is None or not sys.stdout.isatty():
         return {}
     return {"width": max(shutil.get_terminal_size().columns, 60), "colour": not os.environ.get("NO_COLOR")}
 

@@ -53,11 +53,23 @@ class InFlight:
         start, taken = self.now, 0.0
         if self._queue:
             taken = self._advance(start + seconds, None, drives, chain)
-            if hbm_seconds + taken > seconds:  # the op is held up by what they took of HBM
-                taken += self._advance(start + hbm_seconds + taken, None, drives, chain)
+            taken += self._hold_up(hbm_seconds + taken - seconds, drives, chain)
         else:
             self.now += seconds
         return self._prefetch(start, self.now - start - hbm_seconds - taken)
+
+    def _hold_up(self, owed: float, drives: bool, chain: object) -> float:
+        """Moves on until an op has had the HBM time that it is owed. Returns what transfers take."""
+        taken = 0.0
+        while owed > _NEGLIGIBLE_SECONDS:
+            moving = self._moving(False, drives, chain)
+            left_over = 1 - sum(speed * self._hbm_share(flight.transfer) for flight, speed in moving)
+            served = owed / left_over if left_over > 0 else math.inf
+            step = min([served, *(flight.remaining / speed for flight, speed in moving)])
+            taken += self._move(moving, step)
+            self.now += step
+            owed = 0 if step == served else owed - step * left_over
+        return taken
 
     def wait(self, flight: Flight) -> None:
         """Lets the TensorCore stand idle until a transfer is over."""
@@ -83,16 +95,20 @@ class InFlight:
         while self.now < until and (awaited is None or math.isnan(awaited.ended)):
             moving = self._moving(awaited is not None, drives, chain)
             step = min([until - self.now, *(flight.remaining / speed for flight, speed in moving)])
-            for flight, speed in moving:
-                if math.isnan(flight.started):
-                    flight.started = self.now
-                flight.remaining -= step * speed
-                transfer = flight.transfer
-                taken += step * speed * self._hbm_share(transfer)
-                if flight.remaining <= _NEGLIGIBLE_SECONDS * (1 + transfer.seconds):
-                    flight.ended = self.now + step
-                    self._queue.remove(flight)
+            taken += self._move(moving, step)
             self.now = until if step == until - self.now else self.now + step
+        return taken
+
+    def _move(self, moving: list[tuple[Flight, float]], step: float) -> float:
+        taken = 0.0
+        for flight, speed in moving:
+            if math.isnan(flight.started):
+                flight.started = self.now
+            flight.remaining -= step * speed
+            taken += step * speed * self._hbm_share(flight.transfer)
+            if flight.remaining <= _NEGLIGIBLE_SECONDS * (1 + flight.transfer.seconds):
+                flight.ended = self.now + step
+                self._queue.remove(flight)
         return taken
 
     def _moving(self, idle: bool, drives: bool, chain: object) -> list[tuple[Flight, float]]:

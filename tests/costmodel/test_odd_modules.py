@@ -137,3 +137,16 @@ def test_transfers_together_and_the_range_stay_below_the_peak():
     estimate = hlotool.estimate(scheduled(f"p = {big} parameter(0)", *lines), chip="v5e")
     assert estimate.hbm_bytes == 8 * 4 * 4096**2
     assert estimate.step_seconds_range[0] >= estimate.hbm_bytes / estimate.machine.chip.hbm_bandwidth
+
+
+def test_an_op_and_a_transfer_beside_it_share_hbm():
+    small, big = "f32[4096,4096]", "f32[12288,4096]"
+    module = scheduled(
+        f"p = {big} parameter(0)",
+        f"q = {small} parameter(1)",
+        f"s = ({big}, {big}) collective-permute-start(p), source_target_pairs={{{{0,0}}}}",
+        "n = negate(q)",
+        f"d = {big} collective-permute-done(s)",
+    )
+    estimate = hlotool.estimate(module, chip="v5e")
+    assert estimate.step_seconds >= 0.999 * estimate.hbm_bytes / estimate.machine.hbm_rate
