@@ -42,9 +42,11 @@ def partitioned(module: Module) -> tuple[Module, list[str]]:
         return module, []
     from hlotool.xla.partition import partition
 
-    devices = stages.device_count(module)
+    devices = module.num_partitions if module.num_partitions > 1 else stages.device_count(module)
     result = parse(partition(tagged_text(module), devices), f"{module.source or module.name} (partitioned)")
     restore_names(result, module)
+    if module.num_partitions > 1 and module.replica_count > 1:  # XLA partitioned one replica
+        result.attrs["replica_count"] = str(module.replica_count)
     result.hints = {**module.hints, "partitioner": "cpu"}
     result.notes = list(module.notes)
     return result, [

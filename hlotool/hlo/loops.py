@@ -96,9 +96,9 @@ class TripCounts:
             direction = _NEGATED.get(test.attr("direction") or "", "")
         if test.opcode != "compare":
             raise _Unknown
-        sides = [
-            self._progression(loop, self._linear(side, (), callers, depth), depth) for side in test.operands
-        ]
+        lhs, rhs = (self._linear(side, (), callers, depth) for side in test.operands)
+        # A value compares with itself alike whatever it is.
+        sides = [(0, 0) if lhs == rhs else self._progression(loop, side, depth) for side in (lhs, rhs)]
         (left, left_step), (right, right_step) = sides
         trips = _solve(direction, left - right, left_step - right_step)
         if trips is None:

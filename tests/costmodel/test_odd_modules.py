@@ -150,3 +150,14 @@ def test_an_op_and_a_transfer_beside_it_share_hbm():
     )
     estimate = hlotool.estimate(module, chip="v5e")
     assert estimate.step_seconds >= 0.999 * estimate.hbm_bytes / estimate.machine.hbm_rate
+
+
+def test_each_replica_is_partitioned_alike():
+    module = hlotool.parse(f"""HloModule m, replica_count=2, num_partitions=2
+    ENTRY e {{
+      p = {A} parameter(0), sharding={{devices=[2,1]<=[2]}}
+      q = {A} parameter(1), sharding={{replicated}}
+      ROOT d = dot(p, q), {CONTRACT}
+    }}""")
+    estimate = hlotool.estimate(module)
+    assert (estimate.devices, estimate.matmul_flops) == (4, DOT_FLOPS // 2)

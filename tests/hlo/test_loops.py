@@ -119,3 +119,8 @@ def test_a_loop_may_start_where_another_ended():
 def test_a_float_counter_stalls_where_its_type_cannot_add_one():
     assert trips(loop(0, "LT", 200, 1).replace("s32", "bf16")) == 200
     assert trips(loop(0, "LT", 512, 1).replace("s32", "bf16")) is None
+
+
+def test_a_value_is_never_below_itself():
+    text = loop(0, "LT", 0, 1, bound="s32[] parameter({})")
+    assert trips(text.replace("compare(i, n)", "compare(n, n)")) == 0
