@@ -58,7 +58,7 @@ def timed(function):
 
 def speed(arguments):
     axes = {"fsdp": None, "tensor": [1, 2, 4, 8], "context": [1, 2, 4], "pipeline": [1, 2]}
-    plan, *ours = timed(lambda: search(axes, **V5P_64, max_axes=3))
+    plan, *ours = timed(lambda: search(axes, **V5P_64))
     machine = resolve_machine(None, **V5P_64)
     best, builder = plan.best.candidate, Builder(TRANSFORMER, (), {}, machine)
     program = builder.trace(best.placed_on(machine), best.mesh, best.choices, None).program
@@ -70,7 +70,9 @@ def speed(arguments):
         [f"The TPU compiler: one layout, {name(plan.best)}", *(f"{s:.1f} s" for s in theirs)],
     ]
     table([f"8B on v5p 4x4x4, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}", "Clock", "CPU"], rows)
-    verdict("20 layouts take less time than one compile", len(plan.ranked) >= 20 and ours[0] < theirs[0])
+    verdict(
+        "At least 20 layouts take less time than one compile", len(plan.ranked) >= 20 and ours[0] < theirs[0]
+    )
 
 
 def sweep(title, axis, cases):
@@ -120,29 +122,36 @@ def behaviour(arguments):
 
 
 def automatic(mesh):
-    """The other sample transformer, whose collectives are the partitioner's choice."""
-    import transformer_model
+    """Twelve scanned feed-forward layers, whose collectives are the partitioner's choice."""
+    import jax
+    from common import array, constrain, mean_square, sgd_step
 
-    config = transformer_model.SIZES["full"]._replace(batch=64)
-    layout = {"batch": ("data", "fsdp"), "width": "fsdp"} | dict.fromkeys(
-        ("heads", "hidden", "vocabulary"), "tensor"
-    )
-    return *transformer_model.build_step(config, mesh, layout), config.batch * config.sequence
+    def layer(x, weights):
+        hidden = constrain(mesh, x @ weights[0], ("data", "fsdp"), "tensor")
+        return constrain(mesh, x + jax.nn.relu(hidden) @ weights[1], ("data", "fsdp")), None
+
+    def loss(weights, x):
+        return mean_square(jax.lax.scan(layer, x, weights)[0])
+
+    x = array(mesh, (16384, 2048), "bfloat16", ("data", "fsdp"))
+    up = array(mesh, (12, 2048, 8192), "bfloat16", None, "fsdp", "tensor")
+    down = array(mesh, (12, 8192, 2048), "bfloat16", None, "tensor", "fsdp")
+    return sgd_step(loss, (up, down)), ((up, down), x), x.shape[0]
 
 
 def agreement(arguments):
     sys.path.append(str(SAMPLES))
     compare(
+        "400M feed-forward partitioned by XLA, v5e 4x4",
+        functools.partial(hlotool.plan, automatic, chip="v5e", topology="4x4"),
+        {"data": [1, 2], "fsdp": None, "tensor": [1, 2, 4, 8]},
+        arguments.cache / "automatic",
+    )
+    compare(
         "1B under shard_map, v5p 2x2x4",
         functools.partial(search, model="1b", sequence=2048, batch=32, chip="v5p", topology="2x2x4"),
         {"fsdp": None, "tensor": [1, 4], "context": [1, 2], "pipeline": [1, 2]},
         arguments.cache / "manual",
-    )
-    compare(
-        "1B partitioned by XLA, v6e 4x4",
-        functools.partial(hlotool.plan, automatic, chip="v6e", topology="4x4"),
-        {"data": [1, 2], "fsdp": None, "tensor": [1, 2, 4, 8]},
-        arguments.cache / "automatic",
     )
 
 
