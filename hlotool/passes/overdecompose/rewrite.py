@@ -138,6 +138,10 @@ def _sum_matmuls(b: Builder, op: Instruction, rows: _Rows) -> Instruction:
     # The whole matmul accumulates in f32 and rounds once, so the chunks must not round on their own.
     # One that names its algorithm has chosen its types.
     shape = op.shape if op.attr("algorithm") else op.shape.with_dtype(sum_dtype(op.shape.dtype))
+    if op.opcode == "dot" and shape.dtype != op.shape.dtype and {x.shape.dtype for x in rows[0]} == {"bf16"}:
+        # XLA on CPU fails on some dots from bf16 to f32. On a TPU the converts fuse, and one pass is exact.
+        rows = [[b.convert(x, "f32") for x in row] for row in rows]
+        op.attrs.pop("operand_precision", None)
     return pieces.combine(b, [pieces.copy_for_chunk(b, op, row, shape) for row in rows], "add", op.shape)
 
 

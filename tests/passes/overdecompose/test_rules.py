@@ -330,3 +330,15 @@ def test_a_matmul_that_names_its_algorithm_keeps_its_types():
         ROOT r = bf16[5,5] dot(a, a), {OVER_BATCH}, algorithm=dot_bf16_bf16_bf16""")
     after, _ = split(before, 2)
     assert [dot.shape.dtype for dot in after.find("dot") if dot.attr("algorithm")] == ["bf16"] * 2
+
+
+def test_a_bf16_weight_gradient_of_a_shape_that_xla_cannot_widen_itself_runs(assert_same_results):
+    before = program(f"""
+        x = bf16[32,2] parameter(0)
+        h = f32[32,16,2] dot(f32[32,2] convert(x), f32[2,16,2] parameter(1)), {MATMUL}
+        y = f32[32,16,2] all-reduce(h), {GROUPS}, to_apply=sum
+        ROOT r = bf16[2,16,2] dot(x, bf16[32,16,2] convert(y)), {OVER_BATCH}""")
+    after, _ = split(before, 2)
+    terms = [dot for dot in after.find("dot") if dot.shape.dims == (2, 16, 2)]
+    assert [x.shape.dtype for dot in terms for x in (dot, *dot.operands)] == ["f32"] * 6
+    assert_same_results(before, after)
