@@ -162,16 +162,21 @@ def compare(title, run, axes, cache):
         if not path.exists():
             print(f"Compiling {name(entry)}", file=sys.stderr)
             run(axes={axis: [size] for axis, size in entry.candidate.mesh.items()}, dumps=cache, compile=1)
-    ours = [entry.figures.step_seconds for entry in entries]
     theirs = [hlotool.estimate(hlotool.load(path)).step_seconds for path in paths]
+    truer = {name(entry): entry for entry in run(axes=axes, partitioner="tpu").ranked}
+    planned = {
+        "cpu": [entry.figures.step_seconds for entry in entries],
+        "tpu": [truer[name(entry)].figures.step_seconds for entry in entries],
+    }
     rows = [
-        [name(entry), f"{one * 1e3:.1f} ms", f"{other * 1e3:.1f} ms", sorted(theirs).index(other) + 1]
-        for entry, one, other in zip(entries, ours, theirs, strict=True)
+        [name(entry), *(f"{seconds * 1e3:.1f} ms" for seconds in times)]
+        for entry, *times in zip(entries, *planned.values(), theirs, strict=True)
     ]
-    table([title, "Planned", "Compiled", "Its rank"], rows)
-    tau, regret = kendalltau(ours, theirs).statistic, theirs[0] / min(theirs) - 1
-    verdict(f"Kendall's tau is {tau:.2f}, at least 0.8", len(entries) == 8 and tau >= 0.8)
-    verdict(f"The first choice is {regret:.1%} behind the compiled best, within 5%", regret <= 0.05)
+    table([title, "Planned", "`--partitioner tpu`", "Compiled"], rows)
+    for partitioner, ours in planned.items():
+        tau, regret = kendalltau(ours, theirs).statistic, theirs[ours.index(min(ours))] / min(theirs) - 1
+        verdict(f"{partitioner}: Kendall's tau is {tau:.2f}, at least 0.8", len(entries) == 8 and tau >= 0.8)
+        verdict(f"{partitioner}: the first choice is {regret:.1%} behind the best, within 5%", regret <= 0.05)
 
 
 def main():

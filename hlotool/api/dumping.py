@@ -90,10 +90,10 @@ def dump_script(
 
 
 def program_text(
-    program: Program, stage: str, machine: Mapping[str, Any], partition: Callable[..., str]
+    program: Program, stage: str, machine: Mapping[str, Any], partitioner: str, partition: Callable[..., str]
 ) -> str:
     """The dump of a program that is lowered already. `partition` stands in for `stages.partitioned_text`."""
-    job = _Job(stage, "cpu", dict(machine), {}, None, _ignore, partition)
+    job = _Job(stage, partitioner, dict(machine), {}, None, _ignore, partition)
     return job.text(program, job.machine(program.devices))
 
 

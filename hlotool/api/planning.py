@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from hlotool.api.dumping import program_text, target_of
+from hlotool.api.dumping import PARTITIONERS, program_text, target_of
 from hlotool.costmodel.machine import Machine
 from hlotool.hlo.errors import HloError
 from hlotool.xla.environment import child_environment, require_libtpu
@@ -24,6 +24,7 @@ from hlotool.xla.script.capture import read_script
 from hlotool.xla.worker import ChildError
 
 __all__ = [
+    "PARTITIONERS",
     "Builder",
     "ChildError",
     "Label",
@@ -94,13 +95,15 @@ class Builder:
         self._children.close()
 
 
-def hlo_text(program: Program, stage: str, machine: Mapping[str, Any]) -> tuple[str, int]:
+def hlo_text(
+    program: Program, stage: str, machine: Mapping[str, Any], partitioner: str = "cpu"
+) -> tuple[str, int]:
     """The dump, and how many arrays the partitioner had to replicate in order to reshard them.
 
     The partitioned stage forks, so ask for it only in one of `Residents`.
     """
     partition = forking.Partitioner()
-    return program_text(program, stage, machine, partition), partition.replicated
+    return program_text(program, stage, machine, partitioner, partition), partition.replicated
 
 
 def toolchain() -> dict[str, str]:

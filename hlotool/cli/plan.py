@@ -61,6 +61,12 @@ def _value(text: str) -> Any:
     "--max-axes", type=click.IntRange(min=1), metavar="N", help="Mix at most N kinds of parallelism."
 )
 @click.option(
+    "--partitioner",
+    type=click.Choice(["cpu", "tpu"]),
+    default="cpu",
+    help="Whose partitioner. `tpu` is slower and truer, and needs libtpu.",
+)
+@click.option(
     "--compile",
     type=click.IntRange(min=0),
     default=0,

@@ -18,7 +18,7 @@ from hlotool.advice.plan.results import Plan, Trial
 from hlotool.advice.plan.search import Search
 from hlotool.advice.plan.space import Candidate, candidates, offered
 from hlotool.advice.plan.workers import DaskCluster, ProcessPool, Workers
-from hlotool.api.planning import Builder, read_axes, read_choices, require_libtpu
+from hlotool.api.planning import PARTITIONERS, Builder, read_axes, read_choices, require_libtpu
 from hlotool.costmodel.machine import resolve_machine, topology_text
 from hlotool.hlo.errors import HloError
 
@@ -40,6 +40,7 @@ def plan(
     choices: Mapping[str, Sequence[Any] | Mapping[str, Any]] | None = None,
     max_axes: int | None = None,
     args: Sequence[str] = (),
+    partitioner: str = "cpu",
     compile: int = 0,
     jobs: int | None = None,
     dask: str | None = None,
@@ -59,8 +60,10 @@ def plan(
     machine = resolve_machine(
         None, chip=chip, topology=topology, slices=slices, vmem_limit=vmem_limit, collectives=collectives
     )
-    if compile and dask is None:
-        require_libtpu("compiling the best layouts")
+    if partitioner not in PARTITIONERS:
+        raise HloError(f"unknown partitioner {partitioner!r}", hint="Give cpu or tpu.")
+    if (compile or partitioner == "tpu") and dask is None:
+        require_libtpu("compiling the best layouts" if compile else "the TPU's partitioner")
     options = {
         "chip": machine.chip,
         "topology": topology_text(machine.topology),
@@ -78,7 +81,9 @@ def plan(
         tried = candidates(machine, sizes, labels, max_axes)
         workers: Workers = ProcessPool(jobs) if dask is None else DaskCluster(dask, log)
         stack.callback(workers.close)
-        search = Search(builder, workers, journal, machine, options, jobs, _folder(dumps), fixed, log)
+        search = Search(
+            builder, workers, journal, machine, options, partitioner, jobs, _folder(dumps), fixed, log
+        )
         stack.callback(search.close)
         log(f"Trying {len(tried)} candidates on {machine} ({machine.devices} devices)")
         trials = search.run(tried, "partitioned", timeout)
@@ -89,7 +94,7 @@ def plan(
         ranked=tuple(ranked),
         dropped=tuple(dropped),
         fixed_choices=fixed,
-        notes=tuple(notes(ranked, dropped, machine)),
+        notes=tuple(notes(ranked, dropped, machine, partitioner)),
     )
 
 

@@ -47,7 +47,9 @@ def rank(
     return ranked, sorted(dropped, key=lambda entry: entry.figures.peak_hbm_bytes if entry.figures else 0)
 
 
-def notes(ranked: Sequence[Entry], dropped: Sequence[Entry], machine: Machine) -> Iterator[str]:
+def notes(
+    ranked: Sequence[Entry], dropped: Sequence[Entry], machine: Machine, partitioner: str = "cpu"
+) -> Iterator[str]:
     """What to know before acting on the ranking."""
     yield from machine.assumptions
     if not ranked:
@@ -70,10 +72,12 @@ def notes(ranked: Sequence[Entry], dropped: Sequence[Entry], machine: Machine) -
     for reason in dict.fromkeys(reason for entry in ranked for reason in _figures(entry).unmodelled):
         yield f"Some times leave out what is not modelled: {reason}"
     if any(_figures(entry).stage != "compiled" for entry in ranked):
-        yield (
-            "Layouts that aren't compiled come from XLA's CPU partitioner, and hlotool fused and scheduled "
-            "them. The TPU compiler's choices can differ."
-        )
+        yield "Layouts that aren't compiled were fused and scheduled by hlotool, as the TPU compiler would."
+        if partitioner == "cpu":
+            yield (
+                "XLA's CPU partitioner was used. The TPU's turns some sharded matmuls into rings of "
+                "permutes, which can change the order: check with --partitioner tpu or --compile."
+            )
     yield from best.assumptions
 
 

@@ -33,6 +33,7 @@ class Search:
     journal: Journal
     machine: Machine
     machine_options: dict[str, Any]
+    partitioner: str
     jobs: int
     dumps: Path | None
     fixed_choices: dict[str, Label]
@@ -91,7 +92,9 @@ class Search:
 
     def _time(self, candidate: Candidate, stage: str, traced: Traced, timeout: float | None) -> Future[Any]:
         assert traced.program is not None
-        job = Job(candidate, traced.program, stage, self.machine_options, self.dumps is not None)
+        job = Job(
+            candidate, traced.program, stage, self.machine_options, self.dumps is not None, self.partitioner
+        )
         return self.workers.submit(job, timeout)
 
     def _timed(self, candidate: Candidate, stage: str, figures: Figures, text: str | None) -> Trial:
@@ -139,7 +142,8 @@ class Search:
         return trial
 
     def _key(self, candidate: Candidate, stage: str) -> str:
-        return hashlib.sha256(f"{self._settings} {stage} {candidate!r}".encode()).hexdigest()
+        maker = self.partitioner if stage == "partitioned" else "tpu"
+        return hashlib.sha256(f"{self._settings} {stage} {maker} {candidate!r}".encode()).hexdigest()
 
     def _dump_path(self, candidate: Candidate, stage: str) -> Path | None:
         return self.dumps / dump_name(candidate, stage) if self.dumps else None

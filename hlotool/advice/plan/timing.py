@@ -27,10 +27,11 @@ class Job:
     stage: str
     machine: dict[str, Any]
     wants_text: bool
+    partitioner: str = "cpu"
 
 
 def run(job: Job) -> tuple[Figures, str | None]:
-    text, replicated = hlo_text(job.program, job.stage, job.machine | {"mesh": None})
+    text, replicated = hlo_text(job.program, job.stage, job.machine | {"mesh": None}, job.partitioner)
     options: dict[str, Any] = job.machine | {"mesh": tuple(job.candidate.mesh.values())}
     if job.stage == "compiled":
         options["collectives"] = _as_compiled(options["collectives"])

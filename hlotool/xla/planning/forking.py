@@ -30,7 +30,8 @@ class Partitioner:
     """The arrays that XLA could reshard only by replicating them."""
 
     def __call__(self, program: Program, *args: Any, **options: Any) -> str:
-        if sys.platform == "linux":  # elsewhere, system libraries don't survive a fork
+        # Neither libtpu nor other systems' libraries survive a fork.
+        if sys.platform == "linux" and options.get("tpu") is None:
             with stages.watch_partitioner(program.devices) as watch, tempfile.TemporaryFile() as log:
                 if text := _in_fork(program, watch, log.fileno()):
                     log.seek(0)

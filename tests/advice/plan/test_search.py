@@ -143,7 +143,7 @@ def test_a_scheduler_that_is_not_there(monkeypatch):
 
 @pytest.mark.tpu
 def test_the_best_is_compiled(script):
-    plan = hlotool.plan(script, axes={"rows": [1, 2]}, compile=1, **MACHINE)
+    plan = hlotool.plan(script, axes={"rows": [1, 2]}, partitioner="tpu", compile=1, **MACHINE)
     assert [entry.figures.stage for entry in plan.ranked] == ["compiled", "partitioned"]
     assert list(plan.best.figures.waits) == ["all-reduces on columns"]
 
