@@ -20,6 +20,7 @@ ENTRY main {
   q = bf16[1024,256] dot(h, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
   ROOT y = all-reduce(q), channel_id=2, replica_groups={{0,1,2,3}}, use_global_device_ids=true, to_apply=sum
 }"""
+# libtpu 0.0.53 allows these on v5e alone.
 ASYNCHRONOUS = {
     "xla_enable_async_all_reduce": True,
     "xla_tpu_enable_async_collective_fusion_fuse_all_reduce": True,
@@ -34,7 +35,7 @@ from hlotool.hlo import parse
 import jax
 from jax.experimental import topologies
 
-mesh = jax.sharding.Mesh(topologies.get_topology_desc("v6e:2x2", "tpu").devices, ("device",))
+mesh = jax.sharding.Mesh(topologies.get_topology_desc("v5e:2x2", "tpu").devices, ("device",))
 whole = jax.sharding.NamedSharding(mesh, jax.P())
 texts = []
 for text, options in json.load(sys.stdin):
