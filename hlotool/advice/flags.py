@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlotool.costmodel.chip import Chip
-from hlotool.xla.target import COLLECTIVE_FLAGS, VMEM_LIMIT_FLAG
+from hlotool.xla.target import FUSES_REDUCTIONS, VMEM_LIMIT_FLAG, flags_for_collectives
 
 SCATTER_OVER_SEVERAL_AXES = "--xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter=true"
 OVERLAP_BETWEEN_SLICES = "--xla_tpu_enable_data_parallel_all_reduce_opt=true"
@@ -28,14 +28,20 @@ _ASYNCHRONOUS_BY_DRIVER = {
 }
 
 
-def asynchronous_flag(kind: str, driver: str) -> str | None:
-    """What lets this kind of collective run beside compute, if a flag does."""
+def asynchronous_flag(kind: str, driver: str, chip: Chip) -> str | None:
+    """What lets this kind of collective run beside compute, if a flag safely does."""
+    if driver == "fused" and "reduce" in kind and chip.name != FUSES_REDUCTIONS:
+        if not chip.sparsecore_collectives:
+            return None
+        driver = "sparsecore"
     return _ASYNCHRONOUS_BY_DRIVER.get(driver, {}).get(kind) or _ASYNCHRONOUS.get(kind)
 
 
-def collective_flags(mode: str) -> tuple[str, ...]:
+def collective_flags(mode: str, chip: Chip) -> tuple[str, ...]:
     """Those that `hlotool dump --collectives MODE` compiles with."""
-    return tuple(f"--{name}={str(value).lower()}" for name, value in COLLECTIVE_FLAGS.get(mode, {}).items())
+    return tuple(
+        f"--{name}={str(value).lower()}" for name, value in flags_for_collectives(mode, chip.name).items()
+    )
 
 
 def vmem_flag(limit: int) -> str:

@@ -16,7 +16,7 @@ from hlotool.xla import stages
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
 from hlotool.xla.script.capture import capture, requested_devices
-from hlotool.xla.target import COLLECTIVE_FLAGS, VMEM_LIMIT_FLAG, Target
+from hlotool.xla.target import VMEM_LIMIT_FLAG, Target, flags_for_collectives
 
 STAGES = ("lowered", "partitioned", "compiled")
 PARTITIONERS = ("cpu", "tpu")
@@ -160,7 +160,7 @@ class _Job:
         return machine
 
     def _flags(self, machine: Machine) -> dict[str, Any]:
-        flags = dict(COLLECTIVE_FLAGS.get(self.machine_options["collectives"], {}))
+        flags = flags_for_collectives(self.machine_options["collectives"], machine.chip.name)
         if self.machine_options["collectives"] == "coprocessor":
             self.log("note: No compiler flag asks for coprocessor collectives. Give that option to analyze.")
         if self.machine_options["vmem_limit"] is not None:

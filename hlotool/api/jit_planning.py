@@ -15,7 +15,7 @@ from hlotool.api.optimizing import Optimization, optimize, run_passes
 from hlotool.costmodel.machine import vmem_limit_bytes
 from hlotool.hlo import Module
 from hlotool.passes.base import Pass
-from hlotool.xla.target import COLLECTIVE_FLAGS, VMEM_LIMIT_FLAG
+from hlotool.xla.target import VMEM_LIMIT_FLAG, flags_for_collectives
 
 DECOMPOSITIONS = ("decompose-collectives", "over-decompose")
 # How each chip overlaps all-reduces, where that isn't its default.
@@ -37,11 +37,11 @@ class Planner:
 
     def plan(self, module: Module) -> tuple[Optimization, dict[str, Any]]:
         mode = self.options.get("collectives") or _DEFAULT_MODE
+        chip = cost_model(module, **self.options).machine.chip.name
         if not any(chosen.name in DECOMPOSITIONS for chosen in self.pipeline):
-            return self._run(module, self.pipeline, mode), self._flags(mode)
+            return self._run(module, self.pipeline, mode), self._flags(mode, chip)
         modes = [mode]
         if "collectives" not in self.options:
-            chip = cost_model(module, **self.options).machine.chip.name
             modes += [_OVERLAPPING_MODES[chip]] if chip in _OVERLAPPING_MODES else []
         # Whichever decomposition comes first takes the collectives that suit both.
         orders = [self.pipeline[::-1], self.pipeline] if self.may_reorder else [self.pipeline]
@@ -49,14 +49,16 @@ class Planner:
         rewritten = {str(o.module): o for o in outcomes if str(o.module) != str(module)}.values()
         candidates = [(self._seconds(o.module, m), o, m) for o in rewritten for m in modes]
         if not candidates:
-            return outcomes[-1], self._flags(mode)
+            return outcomes[-1], self._flags(mode, chip)
         seconds, best, best_mode = min(candidates, key=lambda c: c[0] * (1 if c[2] == mode else _WORTH_FLAGS))
         plain = self._seconds(module, mode)
         if self.may_reorder and seconds >= plain:
             note = f"No rewrite was kept: the best was modelled at {seconds:.4g} s, against {plain:.4g} s."
-            return Optimization(module, (), (note,), best.machine, (plain, plain)), self._flags(mode)
+            return Optimization(module, (), (note,), best.machine, (plain, plain)), self._flags(mode, chip)
         notes = [f"For a TPU it is compiled with {best_mode} collectives."] * (best_mode != mode)
-        return replace(best, notes=(*best.notes, *notes), seconds=(plain, seconds)), self._flags(best_mode)
+        return replace(best, notes=(*best.notes, *notes), seconds=(plain, seconds)), self._flags(
+            best_mode, chip
+        )
 
     def _in_mode(self, mode: str) -> ModelOptions:
         return {**self.options, "collectives": mode} if mode != _DEFAULT_MODE else self.options
@@ -70,8 +72,8 @@ class Planner:
     def _seconds(self, module: Module, mode: str) -> float:
         return estimate(module, **self._in_mode(mode)).step_seconds
 
-    def _flags(self, mode: str) -> dict[str, Any]:
-        flags = dict(COLLECTIVE_FLAGS.get(mode, {}))
+    def _flags(self, mode: str, chip: str) -> dict[str, Any]:
+        flags = flags_for_collectives(mode, chip)
         if (limit := self.options.get("vmem_limit")) is not None:
             flags[VMEM_LIMIT_FLAG] = vmem_limit_bytes(limit) // 1024
         return flags

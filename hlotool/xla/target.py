@@ -44,6 +44,15 @@ COLLECTIVE_FLAGS: dict[str, dict[str, Any]] = {
     "sparsecore": dict.fromkeys(_FUSED, False) | _OFFLOADED,
 }
 VMEM_LIMIT_FLAG = "xla_tpu_scoped_vmem_limit_kib"
+FUSES_REDUCTIONS = "v5e"
+"""On any other chip newer libtpu refuses to, warning of wrong results and hangs."""
+
+
+def flags_for_collectives(mode: str, chip: str) -> dict[str, Any]:
+    flags = dict(COLLECTIVE_FLAGS.get(mode, {}))
+    if mode == "fused" and chip != FUSES_REDUCTIONS:
+        flags |= {name: False for name in _FUSED if "reduce" in name}
+    return flags
 
 
 class Place(NamedTuple):

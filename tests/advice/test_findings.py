@@ -121,7 +121,8 @@ def test_an_all_reduce_that_is_needed_is_left_alone(body):
 
 
 @pytest.mark.parametrize(
-    ("chip", "flag"), [("v6e", "async_collective_fusion_fuse_all_reduce=true"), ("7x", None)]
+    ("chip", "flag"),
+    [("v5e", "fusion_fuse_all_reduce=true"), ("v6e", "offload_all_reduce=true"), ("v4", None), ("7x", None)],
 )
 def test_a_flag_is_named_only_where_it_is_off(chip, flag):
     body = matmul(4096, 4096, 4096, "f32") + f"\n total = f32[4096,4096] all-reduce(y), {RING}, to_apply=sum"

@@ -1,7 +1,7 @@
 import pytest
 
 from hlotool import HloError
-from hlotool.xla.target import Target
+from hlotool.xla.target import Target, flags_for_collectives
 from hlotool.xla.worker import run_in_child
 
 TARGETS = [
@@ -34,3 +34,10 @@ def test_our_devices_are_libtpus():
 def test_a_chip_of_the_users_own_cant_be_compiled_for():
     with pytest.raises(HloError, match="partitioned stage"):
         Target("mine", (2, 2), 1, 4).libtpu_arguments()
+
+
+@pytest.mark.parametrize("chip", ["v4", "v5e", "v5p", "v6e", "7x"])
+def test_reductions_are_fused_only_where_that_is_safe(chip):
+    flags = flags_for_collectives("fused", chip)
+    assert flags["xla_tpu_enable_async_collective_fusion_fuse_all_gather"]
+    assert any(value for name, value in flags.items() if "reduce" in name) == (chip == "v5e")

@@ -101,7 +101,7 @@ class _Advisor:
             return "Collectives were modelled as blocking: try another --collectives."
         if transfer.size_bytes < _SMALL_BYTES:
             return "It is so small that its time is all latency: have fewer of them, or send several as one."
-        flag = asynchronous_flag(transfer.kind, self._driver)
+        flag = asynchronous_flag(transfer.kind, self._driver, self._machine.chip)
         if transfer.kind not in self._allowed and flag:
             ours = "--passes decompose-collectives" if matmul else "(over-decompose and schedule)"
             return f"Every {transfer.kind} here blocks. Set {flag}, or try hlotool opt {ours}."

@@ -14,8 +14,10 @@ from hlotool.api.optimizing import optimize
 from hlotool.costmodel.chip import Chip
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import HloError
+from hlotool.xla.target import FUSES_REDUCTIONS
 
 _WITH_FLAGS = "a new compile with its flags"
+_REDUCTIONS = {"all-reduce", "reduce-scatter"}
 _MODES = {
     "sparsecore": "SparseCore offload",
     "fused": "fused, no offload",
@@ -98,17 +100,19 @@ def collectives(study: Study) -> Iterator[Alternative]:
             yield Alternative(axis="collectives", name=name, refused=error.message)
             continue
         study.progress(f"collectives {mode}")
-        flags = collective_flags(mode)
+        flags = collective_flags(mode, study.machine.chip)
         if flags and mode != "blocking" and "all-to-all" in kinds:
-            flags += (str(asynchronous_flag("all-to-all", mode)),)
+            flags += (str(asynchronous_flag("all-to-all", mode, study.machine.chip)),)
+        unsafe = mode == "fused" and study.machine.chip.name != FUSES_REDUCTIONS and kinds & _REDUCTIONS
+        caveat = ("XLA fuses reductions only on v5e, so the flags gain less",) if unsafe else ()
         yield study.row(
             "collectives",
             name,
             study.estimate(collectives=mode),
             control=control,
             retimed=study.is_compiled,
-            ranked=bool(flags),
+            ranked=bool(flags) and not unsafe,
             flags=flags,
             needs=_WITH_FLAGS if flags else "a compiler that can do it",
-            notes=() if flags else ("no flag asks for it",),
+            notes=caveat if flags else ("no flag asks for it",),
         )
