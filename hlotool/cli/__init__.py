@@ -19,6 +19,7 @@ _COMMANDS = [
     "diff",
     "dump",
     "opt",
+    "whatif",
     "plan",
 ]
 
