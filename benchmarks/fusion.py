@@ -12,7 +12,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,12 +75,14 @@ def fusion_row(case: Case) -> str:
     fused = hlotool.estimate(hlotool.optimize(module, "fusion", **case.options), as_is=True, **case.options)
     ours = hlotool.estimate(module, **case.options)
     twin = hlotool.estimate(compiled, **case.options)
-    alike = hlotool.estimate(fusions_only(compiled), **case.options)
+    # With no VMEM beyond the scoped limit, neither side can hold an operand there.
+    chip = replace(ours.machine.chip, core_vmem_bytes=ours.machine.vmem_limit)
+    bare = [hlotool.estimate(m, **(case.options | {"chip": chip})) for m in (module, fusions_only(compiled))]
     busy = [each.step_seconds - each.exposed_collective_seconds for each in (plain, fused)]
     ratios = [
         plain.step_seconds / fused.step_seconds,
         busy[0] / busy[1],
-        ours.hbm_bytes / alike.hbm_bytes,
+        bare[0].hbm_bytes / bare[1].hbm_bytes,
         ours.hbm_bytes / twin.hbm_bytes,
         ours.step_seconds / twin.step_seconds,
     ]

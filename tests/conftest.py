@@ -16,7 +16,12 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["hlotool.pytest_plugin", "tests.fixtures.jax_programs", "tests.fixtures.programs", "tests.fixtures.running"]
+pytest_plugins = [
+    "hlotool.pytest_plugin",
+    "tests.fixtures.jax_programs",
+    "tests.fixtures.programs",
+    "tests.fixtures.running",
+]
 
 ROOT = Path(__file__).parent.parent
 

@@ -36,7 +36,9 @@ def test_every_field_of_a_chip_is_described():
 
 def test_the_stable_names_are_exactly_those_exported():
     table = (ROOT / "docs/library.md").read_text().split("## Stable names")[1].split("Also stable")[0]
-    listed = [name for row in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", row)]
+    listed = [
+        name for row in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", row)
+    ]
     assert sorted(listed) == hlotool.__all__
     assert all(getattr(hlotool, name).__name__ == name for name in listed)
 
@@ -48,4 +50,6 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlotool.costmodel.chip import Chip
-from hlotool.xla.target import FUSES_REDUCTIONS, VMEM_LIMIT_FLAG, flags_for_collectives
+from hlotool.xla.target import FUSES_SAFELY, VMEM_LIMIT_FLAG, flags_for_collectives
 
 SCATTER_OVER_SEVERAL_AXES = "--xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter=true"
 OVERLAP_BETWEEN_SLICES = "--xla_tpu_enable_data_parallel_all_reduce_opt=true"
@@ -16,12 +16,12 @@ _ASYNCHRONOUS = {
 }
 _ASYNCHRONOUS_BY_DRIVER = {
     "fused": {
-        "all-gather": f"{_FUSE}_all_gather=true",
+        "all-gather": f"{_FUSE}_all_gather=true --xla_enable_async_all_gather=true",
         "reduce-scatter": f"{_FUSE}_reduce_scatter=true",
         "all-reduce": f"{_FUSE}_all_reduce=true --xla_enable_async_all_reduce=true",
     },
     "sparsecore": {
-        "all-gather": f"{_OFFLOAD}_all_gather=true",
+        "all-gather": f"{_OFFLOAD}_all_gather=true --xla_enable_async_all_gather=true",
         "reduce-scatter": f"{_OFFLOAD}_reduce_scatter=true",
         "all-reduce": f"{_OFFLOAD}_all_reduce=true",
     },
@@ -30,7 +30,7 @@ _ASYNCHRONOUS_BY_DRIVER = {
 
 def asynchronous_flag(kind: str, driver: str, chip: Chip) -> str | None:
     """What lets this kind of collective run beside compute, if a flag safely does."""
-    if driver == "fused" and "reduce" in kind and chip.name != FUSES_REDUCTIONS:
+    if driver == "fused" and chip.name != FUSES_SAFELY:
         if not chip.sparsecore_collectives:
             return None
         driver = "sparsecore"

@@ -9,6 +9,7 @@ from hlotool.api.modelling import ModelOptions, cost_model
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module, stages, verify
 from hlotool.hlo.gc_pause import gc_paused
+from hlotool.hlo.late_binding import with_operands_bound
 
 
 def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOptions]) -> Estimate:
@@ -16,7 +17,7 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
     with gc_paused():
         verify(module)
         cost = cost_model(module, **options)
-        timed = module
+        timed = with_operands_bound(module)
         notes: list[str] = []
         if (
             not module.is_scheduled
@@ -25,7 +26,7 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
         ):
             from hlotool.api.preparing import prepare  # a compiled dump needn't load the passes
 
-            timed, notes = prepare(module, cost, as_is=as_is)
+            timed, notes = prepare(timed, cost, as_is=as_is)
         result = cost.estimate(timed)
     assumptions = dict.fromkeys([*cost.machine.assumptions, *module.notes, *notes, *result.assumptions])
     return replace(result, stage=stages.stage(module), assumptions=tuple(assumptions))

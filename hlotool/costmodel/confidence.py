@@ -39,7 +39,7 @@ def caveats(ops: Sequence[OpEstimate], machine: Machine, step_seconds: float) ->
         doubtful += hoped
         sentences.append(
             f"Collectives are taken to hide behind compute for {hoped / step_seconds:.0%} of the step. "
-            f"On {chip.name} XLA fuses only some of them with compute: compile to see which."
+            f"On {chip.name} XLA overlaps only some, or none without flags: see --collectives blocking."
         )
     doubtful += sum(op.runs * op.seconds for op in ops if op.cost.unmodelled)
     return sentences, min(doubtful, step_seconds)

@@ -76,7 +76,7 @@ class TensorCore:
         )
 
     def _with_operands_held(self, streamed: OpCost, work: Work) -> OpCost:
-        """Adds the other way to run a matmul that isn't placed yet: operands whole in spare VMEM, read once."""
+        """Adds the other way to run a matmul that isn't placed yet: with operands whole in spare VMEM."""
         if streamed.hbm_bytes <= self._hbm_bytes(work.accesses):
             return streamed
         room, held = self._machine.spare_vmem_bytes, []

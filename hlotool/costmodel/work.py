@@ -55,9 +55,9 @@ def count_work(region: Region) -> Work:
     needed = [node for node in region.nodes if node.demand]
     _find_matmuls(needed, work)
     for node in needed:
-        if node.opcode == "input":
-            work.accesses += _reads(node)
-        elif node.opcode == "get-tuple-element" and node.operands[0].opcode == "input":
+        if node.opcode == "input" or (
+            node.opcode == "get-tuple-element" and node.operands[0].opcode == "input"
+        ):
             work.accesses += _reads(node)
         elif node.opcode not in opcodes.MATMUL:
             _count_vector_work(node, work)

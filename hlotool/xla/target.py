@@ -32,26 +32,29 @@ _STAND_IN = _GENERATIONS["v6e"]
 _FUSION = "xla_tpu_enable_async_collective_fusion"
 _OFFLOAD = "xla_tpu_enable_sparse_core_collective_offload"
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
-_FUSED = dict.fromkeys(
-    [_FUSION, *(f"{_FUSION}_fuse_{kind}" for kind in _KINDS), "xla_enable_async_all_reduce"], True
-)
+_FUSED = {_FUSION: True} | {f"{_FUSION}_fuse_{kind}": True for kind in _KINDS}
+# Only what has been made asynchronous can be fused.
+_ASYNCHRONOUS = {"xla_enable_async_all_gather": True, "xla_enable_async_all_reduce": True}
 _OFFLOADED = {f"{_OFFLOAD}_{kind}": True for kind in _KINDS}
 
 # A collective is fused or offloaded, never both. `coprocessor` is only modelled: no flag asks for it.
 COLLECTIVE_FLAGS: dict[str, dict[str, Any]] = {
     "blocking": dict.fromkeys([*_FUSED, *_OFFLOADED, "xla_enable_async_collective_permute"], False),
-    "fused": _FUSED | dict.fromkeys(_OFFLOADED, False) | {f"{_FUSION}_multiple_steps": True},
+    "fused": _FUSED | _ASYNCHRONOUS | dict.fromkeys(_OFFLOADED, False) | {f"{_FUSION}_multiple_steps": True},
     "sparsecore": dict.fromkeys(_FUSED, False) | _OFFLOADED,
 }
 VMEM_LIMIT_FLAG = "xla_tpu_scoped_vmem_limit_kib"
-FUSES_REDUCTIONS = "v5e"
-"""On any other chip newer libtpu refuses to, warning of wrong results and hangs."""
+FUSES_SAFELY = "v5e"
+"""On other chips libtpu 0.0.53 refuses to fuse collectives with compute, warning of wrong results and hangs.
+
+Google's recipes for earlier versions fuse all-gathers on v5p and v6e, but never reductions.
+"""
 
 
 def flags_for_collectives(mode: str, chip: str) -> dict[str, Any]:
     flags = dict(COLLECTIVE_FLAGS.get(mode, {}))
-    if mode == "fused" and chip != FUSES_REDUCTIONS:
-        flags |= {name: False for name in _FUSED if "reduce" in name}
+    if mode == "fused" and chip != FUSES_SAFELY:
+        flags |= {name: False for name in _FUSED | _ASYNCHRONOUS if "reduce" in name}
     return flags
 
 

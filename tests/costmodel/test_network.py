@@ -137,7 +137,7 @@ def test_overlap_lies_between_max_and_sum(chip, side):
 def test_the_range_allows_for_an_overlap_that_the_compiler_may_not_make():
     module = gather_beside_matmul(8192)
     result = hlotool.estimate(module, chip="v6e")
-    assert any("XLA fuses only some" in sentence for sentence in result.assumptions)
+    assert any("XLA overlaps only some" in sentence for sentence in result.assumptions)
     assert result.step_seconds_range[1] > seconds(module, chip="v6e", collectives="blocking")
 
 

@@ -14,10 +14,9 @@ from hlotool.api.optimizing import optimize
 from hlotool.costmodel.chip import Chip
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import HloError
-from hlotool.xla.target import FUSES_REDUCTIONS
+from hlotool.xla.target import FUSES_SAFELY
 
 _WITH_FLAGS = "a new compile with its flags"
-_REDUCTIONS = {"all-reduce", "reduce-scatter"}
 _MODES = {
     "sparsecore": "SparseCore offload",
     "fused": "fused, no offload",
@@ -103,8 +102,8 @@ def collectives(study: Study) -> Iterator[Alternative]:
         flags = collective_flags(mode, study.machine.chip)
         if flags and mode != "blocking" and "all-to-all" in kinds:
             flags += (str(asynchronous_flag("all-to-all", mode, study.machine.chip)),)
-        unsafe = mode == "fused" and study.machine.chip.name != FUSES_REDUCTIONS and kinds & _REDUCTIONS
-        caveat = ("XLA fuses reductions only on v5e, so the flags gain less",) if unsafe else ()
+        unsafe = mode == "fused" and study.machine.chip.name != FUSES_SAFELY
+        caveat = ("the newest libtpu allows it only on v5e",) if unsafe else ()
         yield study.row(
             "collectives",
             name,
