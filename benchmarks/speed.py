@@ -42,19 +42,26 @@ def best_seconds(work, repeats=REPEATS):
     return min(times)
 
 
+def side_by_side(ours, text):
+    """The best times of `ours` and of XLA's parser, taken in turns so that both meet the same machine."""
+    turns = [
+        [best_seconds(work, 1) for work in (ours, lambda: _hlo.hlo_module_from_text(text))]
+        for _ in range(REPEATS)
+    ]
+    return map(min, zip(*turns, strict=True))
+
+
 def parsing(steps):
     print("| step | MB | hlotool.parse, s | XLA, s | ratio |\n|---|---|---|---|---|")
     for path in sorted(steps.glob("*/module.hlo.xz")):
         text = lzma.decompress(path.read_bytes()).decode()
-        ours = best_seconds(lambda text=text: hlotool.parse(text))
-        xla = best_seconds(lambda text=text: _hlo.hlo_module_from_text(text))
+        ours, xla = side_by_side(lambda text=text: hlotool.parse(text), text)
         print(f"| {path.parent.name} | {len(text) / 1e6:.1f} | {ours:.3f} | {xla:.3f} | {ours / xla:.2f} |")
 
 
 def analysis(steps):
     case = max(steps.glob("*/case.json"), key=lambda path: json.loads(path.read_text())["instructions"])
     text = lzma.decompress((case.parent / "module.hlo.xz").read_bytes()).decode()
-    xla = best_seconds(lambda: _hlo.hlo_module_from_text(text))
     with tempfile.TemporaryDirectory() as folder:
         dump = Path(folder) / "module.hlo"
         dump.write_text(text)
@@ -68,7 +75,9 @@ def analysis(steps):
             json.loads(case.read_text())["chip"],
         ]
         runs = []
-        ours = best_seconds(lambda: runs.append(subprocess.run(command, capture_output=True, check=True)))
+        ours, xla = side_by_side(
+            lambda: runs.append(subprocess.run(command, capture_output=True, check=True)), text
+        )
     peak = int(runs[-1].stderr.split()[-1])
     print(
         f"\n`hlotool analyze` on {case.parent.name}, from start to exit: {ours:.2f} s, "

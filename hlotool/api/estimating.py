@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Unpack
 
-from hlotool.api.modelling import ModelOptions, cost_model
+from hlotool.api.modelling import ModelOptions, cost_model, warm_up_for_kernels
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module, stages, verify
 from hlotool.hlo.gc_pause import gc_paused
@@ -15,6 +15,7 @@ from hlotool.hlo.late_binding import with_operands_bound
 def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOptions]) -> Estimate:
     """What `hlotool analyze` reports. The module is left as it is; docs/library.md lists the options."""
     with gc_paused():
+        warm_up_for_kernels(module)
         verify(module)
         cost = cost_model(module, **options)
         timed = with_operands_bound(module)

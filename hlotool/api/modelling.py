@@ -12,7 +12,7 @@ from hlotool.api.names import original_names
 from hlotool.costmodel import recorded
 from hlotool.costmodel.chip import Chip, load_chip
 from hlotool.costmodel.custom_calls import CustomCallCost
-from hlotool.costmodel.kernels import KernelOptions, KernelWork, kernel_works
+from hlotool.costmodel.kernels import KernelOptions, KernelWork, is_kernel, kernel_works
 from hlotool.costmodel.machine import Machine, resolve_machine, vmem_limit_bytes
 from hlotool.costmodel.model import CostModel
 from hlotool.costmodel.placement import infer_mesh
@@ -56,6 +56,14 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
         compiled_vmem_limit=compiled_limit,
         name_of=original_names(module),
     )
+
+
+def warm_up_for_kernels(module: Module) -> None:
+    """Kernels are read in another process. Started early, it loads jaxlib while this one does other work."""
+    if any(map(is_kernel, module.find("custom-call"))):
+        from hlotool.xla.kernels import warm_up
+
+        warm_up()
 
 
 def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | None]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import sys
 from typing import Any
@@ -46,3 +48,4 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="hlotool")
 def main() -> None:
     """Read, rewrite and time XLA HLO for TPUs, without a TPU."""
+    atexit.register(gc.freeze)  # or Python spends a tenth of a large run freeing the module as it exits

@@ -17,6 +17,7 @@ from hlotool.cli.budgets import budget_options, enforce
 from hlotool.cli.options import machine_options, module_option, program_options
 from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.hlo import Module
+from hlotool.hlo.gc_pause import gc_paused
 from hlotool.report.html import estimate_html
 from hlotool.report.perfetto import estimate_trace
 from hlotool.report.terminal import estimate_text
@@ -42,6 +43,7 @@ from hlotool.report.terminal import estimate_text
 @click.option("--findings", "with_findings", is_flag=True, help="Add the findings to --format json.")
 @budget_options
 @output_option
+@gc_paused()
 def command(
     dump: str | None,
     sample: bool,

@@ -17,8 +17,11 @@ from hlotool.hlo.syntax import CUT_SHORT, INDEX_COMMENT, NAME, SyntaxFault
 # One instruction on one line, as XLA prints it, with another or the closing brace on the next.
 _PLAIN_LINE = re.compile(
     rf"\n( +)(ROOT )?%?({NAME}) = (\w+\[[^ \n]*+|\([^\n]*?\)) ([a-z][a-z0-9\-]*+)"
-    r"\(([^()\n]*+)\)((?:, [^\n]*+)?)(?<!,)(?=\n(?: +[%\w][\w.\-]*+ [=%\w]|\}))"
+    rf"\(([^()\n]*+(?=\))|(?:[^%\n]++%{NAME})+?)\)"
+    r"((?:, [^\n]*+)?)(?<!,)(?=\n(?: +[%\w][\w.\-]*+ [=%\w]|\}))"
 )
+# Older dumps put each operand's shape before its name.
+_SHAPED_OPERAND = re.compile(rf"(?:, |\A)(?:/\*index=\d+\*/)?([^%]+) %({NAME})")
 _PARAMETER_NUMBER = re.compile(r"[0-9]{1,9}")
 _ROOT = re.compile(r"ROOT\s+(?!=)")
 _OPCODE_CALL = re.compile(r"(?!b\()[a-z][a-z0-9\-]*\s*\(")
@@ -102,11 +105,19 @@ class BodyParser:
                     payload = arguments
                     if not payload or payload.count("{") != payload.count("}"):
                         break
+                elif "%" in arguments and arguments[0] != "%":
+                    written = _SHAPED_OPERAND.findall(arguments)
+                    operands = tuple([by_name[used] for _, used in written])
+                    is_whole = len(written) == arguments.count("%") and arguments.endswith(
+                        f"%{written[-1][1]}"
+                    )
+                    if not is_whole or any(shapes[own] is not by_name[used].shape for own, used in written):
+                        break
                 elif arguments:
                     if "/" in arguments:
                         arguments = INDEX_COMMENT.sub("", arguments)
                     operands = tuple([by_name[used] for used in arguments.replace("%", "").split(", ")])
-            except (KeyError, SyntaxFault):
+            except (LookupError, SyntaxFault):
                 break
             line += 1
             instruction = by_name[name] = Instruction(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hlotool.hlo import opcodes
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.shape import Shape, join_indexed
-from hlotool.hlo.syntax import NAME, SyntaxFault, scan_attributes, unquote
+from hlotool.hlo.syntax import NAME, SyntaxFault, early_attribute, scan_attributes, unquote
 
 if TYPE_CHECKING:
     from hlotool.hlo.computation import Computation
@@ -132,6 +132,8 @@ class Instruction:
         if not isinstance(text, str):
             return text.get(name)
         if name in text:
+            if early := early_attribute(name).match(text):
+                return early.group(1)
             try:
                 for key, value in scan_attributes(text):
                     if key == name:

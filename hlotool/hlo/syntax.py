@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from hlotool.hlo.limits import MAX_NESTING
 
@@ -103,6 +104,13 @@ def next_attribute(text: str, position: int) -> tuple[str, int] | None:
     """The name of the `, name=` at `position` and the offset of its value, if one is there."""
     match = _ATTRIBUTE_NAME.match(text, position)
     return (match.group(1), match.end()) if match else None
+
+
+@lru_cache(maxsize=256)
+def early_attribute(name: str) -> re.Pattern[str]:
+    """Matches a list up to a simple value of `name`, if only such values come before. Most lookups end so."""
+    simple = r'(?:[\w.%\-]++|\{[\d,]*+\}|"[\w.$]*+")'
+    return re.compile(rf"(?:, [\w\-]++={simple})*?, {re.escape(name)}=({simple})(?=,|\Z)")
 
 
 def scan_attributes(text: str) -> Iterator[tuple[str, str]]:

@@ -28,6 +28,11 @@ GRAMMAR = {
         "a = f32[2]{0} parameter(0)",
         "ROOT b = f32[2]{0} add(f32[2]{0} %a, f32[2] a)",
     ],
+    "tiled shapes before operands": [
+        "%a = f32[2]{0:T(128)} parameter(0)",
+        "%t = (f32[2]{0:T(128)}, f32[2]{0:T(128)}) tuple(f32[2]{0:T(128)} %a, f32[2]{0:T(128)} %a)",
+        'ROOT %g = f32[2]{0:T(128)} get-tuple-element((f32[2]{0:T(128)}, f32[2]{0:T(128)}) %t), index=1, metadata={op_name="f(%a)"}',
+    ],
     "shapes left out": [
         "a = f32[2,3] parameter(0)",
         "t = transpose(a), dimensions={1,0}",
@@ -140,6 +145,12 @@ BAD = {
     "operand shape": (
         ["a = f32[2] parameter(0)", "b = f32[2] negate(f32[3] a)"],
         11,
+        21,
+        "written here as f32[3]",
+    ),
+    "named operand shape": (
+        ["a = f32[2] parameter(0)", "c = f32[3] parameter(1)", "b = f32[2] negate(f32[3] %a)"],
+        12,
         21,
         "written here as f32[3]",
     ),
