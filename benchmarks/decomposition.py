@@ -1,6 +1,6 @@
 """What `decompose-collectives` gains, as modelled, and how long it takes.
 
-python benchmarks/decomposition.py SHARED_DIR
+python benchmarks/decomposition.py DATA
 """
 
 from __future__ import annotations

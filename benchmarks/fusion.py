@@ -1,8 +1,8 @@
 """What fusion gains, and how close hlotool's fusion and schedule come to the TPU compiler's.
 
-    python benchmarks/fusion.py SHARED_DIR
+    python benchmarks/fusion.py DATA
 
-Every time and byte count is modelled, but for the measured step times in SHARED_DIR/data/steps.
+Every time and byte count is modelled, but for the measured step times in DATA/data/steps.
 """
 
 from __future__ import annotations
@@ -115,7 +115,7 @@ def _xla_parses(text: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shared", type=Path, metavar="SHARED_DIR")
+    parser.add_argument("shared", type=Path, metavar="DATA")
     cases = [*samples(), *steps(parser.parse_args().shared)]
     print("| case | speed-up | of compute | traffic, like for like | traffic | time | time / measured |")
     print("|---|--:|--:|--:|--:|--:|--:|")

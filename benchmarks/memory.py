@@ -1,6 +1,6 @@
 """Peak HBM of real training steps, beside the TPU compiler's figure.
 
-python benchmarks/memory.py SHARED_DIR
+python benchmarks/memory.py DATA
 """
 
 from __future__ import annotations

@@ -1,10 +1,10 @@
 """The modelled gain of `over-decompose` on a tensor-parallel training step, and the time that it takes.
 
-    python benchmarks/overdecomposition.py [SHARED_DIR]
+    python benchmarks/overdecomposition.py [DATA]
 
 The step is samples/ffn_tensor_parallel.py at full size: four feed-forward layers in bf16, 16,384
 tokens, 4,096 by 16,384, on v6e 2x2. The baseline is the same module, fused and scheduled. With
-SHARED_DIR, the pass is also timed on the `after_spmd` modules of its production steps.
+DATA, the pass is also timed on the `after_spmd` modules of its production steps.
 """
 
 import dataclasses

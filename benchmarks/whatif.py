@@ -1,4 +1,4 @@
-"""Findings and what-ifs on real steps, and the advice beside recompiling: `whatif.py SHARED_DIR [PART...]`.
+"""Findings and what-ifs on real steps, and the advice beside recompiling: `whatif.py DATA [PART...]`.
 
 The parts are `findings`, `steps` and `recompile`. The last needs libtpu.
 """

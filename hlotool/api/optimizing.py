@@ -84,19 +84,19 @@ def _optimize(
         return Optimization(module.copy())
     verify(module)
     start, notes = partitioned(module)
-    session = _Session(start, force, options)
+    trials = _Trials(start, force, options)
     if options:
-        session.cost.machine  # noqa: B018 - a bad option is the user's fault, not that of the first pass to ask
-    outcome = session.run(pipeline, None if dump_to is None else Path(dump_to))
+        trials.cost.machine  # noqa: B018 - a bad option is the user's fault, not that of the first pass to ask
+    outcome = trials.run(pipeline, None if dump_to is None else Path(dump_to))
     if passes is None and not force:
-        outcome, note = _never_worse(session, pipeline, outcome)
+        outcome, note = _never_worse(trials, pipeline, outcome)
         notes += note
     result = outcome.module.copy() if outcome.module is module else outcome.module
     if not timed:
         return Optimization(result)
-    seconds = session.seconds(start), session.seconds(outcome.module)
-    machine = session.cost.machine
-    return Optimization(result, session.timed(outcome), (*notes, *machine.assumptions), str(machine), seconds)
+    seconds = trials.seconds(start), trials.seconds(outcome.module)
+    machine = trials.cost.machine
+    return Optimization(result, trials.timed(outcome), (*notes, *machine.assumptions), str(machine), seconds)
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class _Outcome:
         return self.modules[-1]
 
 
-class _Session:
+class _Trials:
     """Runs pipelines on one module, and remembers each step, which other pipelines may share."""
 
     def __init__(self, start: Module, force: bool, options: ModelOptions) -> None:
@@ -164,21 +164,19 @@ class _Session:
         return tuple(reports)
 
 
-def _never_worse(
-    session: _Session, pipeline: tuple[Pass, ...], whole: _Outcome
-) -> tuple[_Outcome, list[str]]:
+def _never_worse(trials: _Trials, pipeline: tuple[Pass, ...], whole: _Outcome) -> tuple[_Outcome, list[str]]:
     """Each pass judges its own rewrites, but only an estimate of the result shows how they add up."""
 
     def seconds(outcome: _Outcome) -> float:
-        return session.seconds(outcome.module)
+        return trials.seconds(outcome.module)
 
-    bar = session.seconds(session.start)
-    best = min(session.run([p for p in pipeline if not p.needs_dataflow], reuse=True), whole, key=seconds)
+    bar = trials.seconds(trials.start)
+    best = min(trials.run([p for p in pipeline if not p.needs_dataflow], reuse=True), whole, key=seconds)
     if best.module is whole.module:
         best = whole  # the same module, with the reasons of the passes that declined
     fallbacks = iter(_FALLBACKS)
     while seconds(best) > bar:
-        best = session.run(choose_passes(next(fallbacks, "none")), reuse=True)
+        best = trials.run(choose_passes(next(fallbacks, "none")), reuse=True)
     if best is whole:
         return best, []
     kept = ", ".join(report.name for report in best.reports if report.changed)

@@ -25,7 +25,7 @@ def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
         if compiles:
             notes.append(
                 "The module isn't compiled, so hlotool fused and scheduled it as the TPU compiler would. "
-                "--as-is times it as written."
+                "Peak HBM can then be a third too high. --as-is times it as written."
             )
             notes += imitate_compiler(ready, context)
         elif is_ours:  # the compiler has yet to choose its types, as it had for the module that it came from
