@@ -11,6 +11,7 @@ from hlotool.hlo.errors import HloError
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.limits import MAX_CALL_DEPTH, MAX_DEVICES, MAX_FUSED
+from hlotool.hlo.names import legal_name
 from hlotool.hlo.printer import module_text
 
 _NUMBER_SUFFIX = re.compile(r"\.\d+$")
@@ -152,11 +153,12 @@ class Module:
         return before - len(used)
 
     def unique_name(self, wanted: str) -> str:
-        """A name that no instruction or computation has had."""
+        """A name that no instruction or computation has had, and that XLA takes."""
         if self._names is None:
             self._names = {*self._computations}
             self._names.update(i.name for c in self._computations.values() for i in c._members)
-        name, stem = wanted, _NUMBER_SUFFIX.sub("", wanted)
+        name = legal_name(wanted)
+        stem = _NUMBER_SUFFIX.sub("", name)
         while name in self._names:
             self._next_suffix[stem] = self._next_suffix.get(stem, 0) + 1
             name = f"{stem}.{self._next_suffix[stem]}"

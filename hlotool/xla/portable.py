@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
 from hlotool.hlo.groups import device_groups, groups_text
+from hlotool.hlo.names import legal_name
 from hlotool.hlo.precision import in_reducer_types
 from hlotool.hlo.stages import device_count
 from hlotool.xla.bitcasts import spell_out_bitcast
@@ -38,6 +39,8 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
     _rewrite(module, lambda i: i.operands[0] if i.opcode == "copy" else None)  # StableHLO has no copy
     for instruction in module.instructions():
         _drop_compiler_notes(instruction)
+        if instruction.name != legal_name(instruction.name):
+            instruction.name = module.unique_name(instruction.name)
     _flatten_entry(module)
     module.attrs, module.hints = {"num_partitions": str(devices)}, {}
     module.remove_unused_computations()

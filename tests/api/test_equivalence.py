@@ -231,12 +231,20 @@ def test_what_cannot_run_is_not_verified(body, header, reason):
     assert reason in verdict.reason
 
 
+def cosine_loop(direction):
+    """Goes on for ever with EQ, and ends at once with NE. Its names are ones that XLA keeps for types."""
+    callees = f"""test {{\n s1 = T[] parameter(0)\n ROOT pred = pred[] compare(s1, s1), direction={direction}\n}}
+again {{\n s2 = T[] parameter(0)\n ROOT next = T[] cosine(s2)\n}}"""
+    body = "x = T[] parameter(0)\n ROOT r = T[] while(x), condition=test, body=again"
+    return module(body, header="", callees=callees)
+
+
+def test_names_that_xla_keeps_for_itself_are_no_obstacle():
+    assert hlotool.check_equivalence(cosine_loop("NE"), cosine_loop("NE"))
+
+
 def test_a_hang_is_a_message():
-    callees = """always {\n s1 = T[] parameter(0)\n ROOT yes = pred[] compare(s1, s1), direction=EQ\n}
-again {\n s2 = T[] parameter(0)\n ROOT next = T[] cosine(s2)\n}"""
-    body = "x = T[] parameter(0)\n ROOT r = T[] while(x), condition=always, body=again"
-    text = module(body, header="", callees=callees)
-    verdict = hlotool.check_equivalence(text, text, timeout=1)
+    verdict = hlotool.check_equivalence(cosine_loop("EQ"), cosine_loop("EQ"), timeout=1)
     assert str(verdict) == "not verified: XLA was still running the modules after 1 s, and was stopped"
 
 
