@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from hlotool.hlo import counters
 from hlotool.hlo.attributes import constant_values
 from hlotool.hlo.computation import Computation
 from hlotool.hlo.instruction import Instruction
@@ -25,6 +26,7 @@ _LARGEST_EXACT = {"bf16": 1 << 8, "f16": 1 << 11, "f32": 1 << 24, "f64": 1 << 53
 _MOST_HOPS = 100_000  # computations that call another twice double the path at each level
 _MOST_STEPS = 2000  # of arithmetic followed for one loop; a counter takes a handful
 _MOST_DEPTH = 100
+_MOST_OPERATIONS_RUN = 200_000  # about a tenth of a second, and 10,000 trips of a 64-bit counter
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class TripCounts:
 
     def __init__(self, module: Module) -> None:
         self._module = module
+        self._run: dict[Instruction, int | None] = {}
         self._steps = 0
 
     def of(self, loop: Instruction) -> int | None:
@@ -57,12 +60,53 @@ class TripCounts:
         recorded = loop.backend_config.get("known_trip_count")
         if isinstance(recorded, dict) and re.fullmatch("[0-9]{1,19}", str(recorded.get("n", 0))):
             return int(recorded.get("n", 0))
+        if loop not in self._run:
+            self._steps = 0
+            try:
+                trips = self._derive(loop, 0)
+                return trips if trips < MAX_TRIPS else None
+            except _Unknown:
+                self._run[loop] = self._by_running(loop)
+        return self._run[loop]
+
+    def _by_running(self, loop: Instruction) -> int | None:
+        """For a counter that doubles, say, or that the TPU compiler has split into two 32-bit halves."""
         self._steps = 0
+        used: list[_Path] = []
+        following: dict[_Path, counters.Value] = {}
         try:
-            trips = self._derive(loop, 0)
+            goes_on = self._function(loop.callee("condition").root, (), (), used, 0)
+            for path in used:  # which grows
+                following[path] = self._function(loop.callee("body").root, path, (), used, 0)
+            operations = self._steps
+            state = {path: self._constant(loop.operands[0], path, 0) for path in used}
         except _Unknown:
             return None
-        return trips if trips < MAX_TRIPS else None
+        for trips in range(_MOST_OPERATIONS_RUN // operations):
+            if not goes_on(state):
+                return trips
+            before, state = state, {path: value(state) for path, value in following.items()}
+            if state == before:
+                break
+        return None
+
+    def _function(
+        self, value: Instruction, path: _Path, callers: _Callers, used: list[_Path], depth: int
+    ) -> counters.Value:
+        """Adds to `used` the elements of the loop's state that the value depends on."""
+        self._count_step(depth)
+        source, path, callers = _origin(value, path, callers, _PASSES_VALUE_ON - {"convert"})
+        if source.opcode == "parameter":
+            if path not in used:
+                used.append(path)
+            return lambda state: state[path]
+        if counters.is_integer_scalar(source) and (values := constant_values(source)):
+            return lambda state: int(values[0])
+        apply = counters.operation(source)
+        if apply is None:
+            raise _Unknown
+        operands = [self._function(operand, (), callers, used, depth + 1) for operand in source.operands]
+        return lambda state: apply(*[operand(state) for operand in operands])
 
     def _derive(self, loop: Instruction, depth: int) -> int:
         test, path, _ = _origin(loop.callee("condition").root, (), ())
@@ -193,7 +237,9 @@ class TripCounts:
         return callers
 
 
-def _origin(value: Instruction, path: _Path, callers: _Callers) -> tuple[Instruction, _Path, _Callers]:
+def _origin(
+    value: Instruction, path: _Path, callers: _Callers, through: frozenset[str] = _PASSES_VALUE_ON
+) -> tuple[Instruction, _Path, _Callers]:
     """Follows element `path` of a value back through tuples, copies, fusions and calls."""
     for _ in range(_MOST_HOPS):
         opcode = value.opcode
@@ -201,7 +247,7 @@ def _origin(value: Instruction, path: _Path, callers: _Callers) -> tuple[Instruc
             value, path = value.operands[0], (value.integer("index"), *path)
         elif opcode == "tuple" and path:
             value, path = value.operands[path[0]], path[1:]
-        elif opcode in _PASSES_VALUE_ON or opcode == "copy-start":
+        elif opcode in through or opcode == "copy-start":
             value = value.operands[0]
         elif opcode in ("fusion", "call"):
             value, callers = value.callees[0].root, (*callers, value)

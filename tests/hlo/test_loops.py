@@ -56,7 +56,7 @@ def test_both_sides_may_move():
 
 def test_unknown_counts():
     assert trips(loop(0, "LT", 0, 1, bound="s32[] parameter({})")) is None
-    assert trips(loop(1, "LT", 64, 2, update="multiply(i, step)")) is None
+    assert trips(loop(0, "LT", 64, 2, update="multiply(i, step)")) is None
     assert trips(loop(0, "LE", 2**31 - 1, 1)) is None  # the counter wraps around
 
 
@@ -124,3 +124,34 @@ def test_a_float_counter_stalls_where_its_type_cannot_add_one():
 def test_a_value_is_never_below_itself():
     text = loop(0, "LT", 0, 1, bound="s32[] parameter({})")
     assert trips(text.replace("compare(i, n)", "compare(n, n)")) == 0
+
+
+def test_a_counter_that_does_not_step_evenly_is_run():
+    assert trips(loop(1, "LT", 100, 2, update="multiply(i, step)")) == 7
+    assert trips(loop(-100, "NE", 0, 3, update="divide(i, step)")) == 5  # -33, -11, -3, -1, 0
+
+
+def test_a_64_bit_counter_as_the_tpu_compiler_splits_it():
+    state = "(u32[], u32[])"
+    halves = f"""s = {state} parameter(0)
+      low = u32[] get-tuple-element(s), index=0
+      high = u32[] get-tuple-element(s), index=1
+      one = u32[] constant(1)"""
+    text = f"""HloModule m
+    cond {{ {halves}
+      signed = s32[] bitcast-convert(high)
+      under = pred[] compare(signed, s32[] constant(1)), direction=LT
+      level = pred[] compare(high, one), direction=EQ
+      below = pred[] compare(low, u32[] constant(5)), direction=LT
+      ROOT t = pred[] or(under, pred[] and(level, below))
+    }}
+    body {{ {halves}
+      next = u32[] add(low, one)
+      carries = pred[] compare(next, low), direction=LT
+      ROOT r = {state} tuple(next, u32[] select(carries, u32[] add(high, one), high))
+    }}
+    ENTRY e {{
+      first = {state} tuple(u32[] constant({2**32 - 3}), u32[] constant(0))
+      ROOT w = {state} while(first), condition=cond, body=body
+    }}"""
+    assert trips(text) == 3 + 5
