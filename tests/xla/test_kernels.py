@@ -67,3 +67,12 @@ def test_jax_is_not_imported(body):
     )
     done = subprocess.run([sys.executable, "-c", script, body], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+def test_a_kernel_that_the_compiler_wrote_as_text():
+    text = """module { func.func @main(%x: memref<8x128xf32, #tpu.memory_space<vmem>>) {
+      %c0 = arith.constant 0 : index
+      %0 = vector.load %x[%c0, %c0] : memref<8x128xf32, #tpu.memory_space<vmem>>, vector<8x128xf32>
+      %1 = arith.addf %0, %0 : vector<8x128xf32>
+      return } }"""
+    assert read_kernel(base64.b64encode(text.encode()).decode()).body.work.vector_ops == 8 * 128

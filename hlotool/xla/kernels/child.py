@@ -19,8 +19,13 @@ def to_text(bytecode: bytes, *, with_dialect: bool) -> str:
     context = ir.Context()
     context.allow_unregistered_dialects = True
     if with_dialect:
+        from jaxlib.mlir._mlir_libs import _jax_mlir_ext
         from jaxlib.mosaic.python import tpu
 
+        # The kernels that the compiler writes itself, as for ragged_dot, are text in MLIR's own dialects.
+        upstream = ir.DialectRegistry()
+        _jax_mlir_ext.register_dialects(upstream)
+        context.append_dialect_registry(upstream)
         tpu.register_dialect(context)
     module = ir.Module.parse(bytecode, context)
     return str(module.operation.get_asm(print_generic_op_form=True, large_elements_limit=16))
