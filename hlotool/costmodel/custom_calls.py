@@ -20,7 +20,11 @@ BOOKKEEPING = frozenset(
 
 _GEMM = re.compile(r"__cublas\$(?:gemm|lt\$matmul)")
 _CONVOLUTION = re.compile(r"__cudnn\$conv(?:BiasActivation)?Forward")
-_TOP_K = ("TopK", "ApproxTopK", "PartialReduce")
+
+# For each element, from the code that libtpu 0.0.42 emits for v5e. TopK makes a pass for each result, with
+# seven ops whose masks hold it to about four cycles a register. An approximate one makes a single pass.
+_TOP_K_PASS_OPS = 16
+_PARTIAL_REDUCE_OPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +60,18 @@ def _dimensions(numbers: dict[str, Any], role: str) -> list[list[int]]:
 
 
 def library_vector_work(node: Node) -> VectorWork | None:
-    if (
-        node.instruction.string("custom_call_target") in _TOP_K
-        and node.operands
-        and node.operands[0].shape.dims
-    ):
-        source = node.operands[0].shape
-        return sort_work(source.element_count, source.dims[-1], 2)
-    return None
+    if not node.operands or not node.operands[0].shape.dims:
+        return None
+    target, count = node.instruction.string("custom_call_target"), node.operands[0].shape.element_count
+    if target in ("PartialReduce", "ApproxTopK"):
+        return VectorWork(count, _PARTIAL_REDUCE_OPS * count)
+    return top_k_work(node) if target == "TopK" else None
+
+
+def top_k_work(node: Node) -> VectorWork:
+    """A pass for each result, or for many results a sort."""
+    source = node.operands[0].shape
+    compared = source.element_count * next(node.shape.leaves()).dims[-1]
+    by_sorting = sort_work(source.element_count, source.dims[-1], 2)
+    by_passes = VectorWork(compared, _TOP_K_PASS_OPS * compared)
+    return min(by_passes, by_sorting, key=lambda work: work.ops + work.cross_lane)
