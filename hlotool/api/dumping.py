@@ -135,6 +135,13 @@ class _Job:
         machine = self._fit(program, machine)
         tpu = target_of(machine)
         options = self._flags(machine) | self.compiler_options
+        if not self.needs_libtpu and (
+            self.compiler_options or self.machine_options["collectives"] != "as-compiled"
+        ):
+            self.log(
+                "note: --flag and --collectives are for the TPU compiler, which this stage doesn't run. "
+                "Use --stage compiled, or give --collectives to analyze."
+            )
         if self.stage == "lowered":
             text = stages.lowered_text(program, timeout=self.timeout)
         elif self.stage == "partitioned":

@@ -15,7 +15,7 @@ from hlotool.api.estimating import estimate
 from hlotool.api.loading import load
 from hlotool.cli.budgets import budget_options, enforce
 from hlotool.cli.options import machine_options, module_option, program_options
-from hlotool.cli.output import output_option, terminal_style, write_result
+from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.report.html import estimate_html
@@ -59,6 +59,7 @@ def command(
 
     DUMP is an HLO file, an --xla_dump_to folder, or - for standard input.
     """
+    keep_inputs(output, dump)
     budget = take_budget(options)
     result = estimate(_module(dump, sample, choice), **options)
     if form == "json":

@@ -9,7 +9,7 @@ import click
 
 from hlotool.api.comparing import compare
 from hlotool.cli.options import machine_options
-from hlotool.cli.output import output_option, write_result
+from hlotool.cli.output import keep_inputs, output_option, write_result
 from hlotool.report.comparison import comparison_json, comparison_text
 
 
@@ -31,6 +31,7 @@ def command(
     PROFILE is an .xplane.pb, a .trace.json.gz or the profiler's folder. DUMP is the compiled module,
     for a profile that doesn't hold it.
     """
+    keep_inputs(output, profile, dump)
     if collectives != "as-compiled":
         raise click.UsageError("A profile is compared with the program as it ran: leave out --collectives.")
     comparison = compare(profile, dump, **options)

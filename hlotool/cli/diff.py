@@ -11,7 +11,7 @@ import click
 from hlotool.advice.diff import diff
 from hlotool.api.loading import load
 from hlotool.cli.options import machine_options, module_option, program_options
-from hlotool.cli.output import output_option, terminal_style, write_result
+from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
 from hlotool.report.diff import diff_text
 
 
@@ -34,6 +34,7 @@ def command(
 
     Ops are matched by structure and source, not by name. Either dump may be - for standard input.
     """
+    keep_inputs(output, before, after)
     if before == after == "-":
         raise click.UsageError("Only one of A and B can be standard input.")
     result = diff(load(before, module=choice), load(after, module=choice), **options)

@@ -13,7 +13,7 @@ import click
 
 from hlotool.api.dumping import PARTITIONERS, STAGES, dump_script
 from hlotool.cli.options import machine_options
-from hlotool.cli.output import output_option, say, write_result
+from hlotool.cli.output import keep_inputs, output_option, say, write_result
 
 _HEARTBEAT_SECONDS = 10.0
 
@@ -24,7 +24,16 @@ def _parse_flags(context: click.Context, option: click.Parameter, pairs: tuple[s
     return dict(pair.lstrip("-").split("=", 1) for pair in pairs)
 
 
-@click.command("dump")
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            advice = "The script's own arguments go after `--`."
+            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
+
+
+@click.command("dump", cls=_Command)
 @click.argument("script", metavar="SCRIPT.py")
 @click.argument("args", nargs=-1, metavar="[-- ARGS...]")
 @click.option(
@@ -60,6 +69,7 @@ def _parse_flags(context: click.Context, option: click.Parameter, pairs: tuple[s
 @output_option
 def command(script: str, args: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Write the HLO of what a JAX script jits, with no TPU and without allocating its arrays."""
+    keep_inputs(output, script)
     with _heartbeat():
         text = dump_script(script, args, log=say, **options)
     write_result(text, output)

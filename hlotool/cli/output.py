@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import re
 import shutil
@@ -16,9 +18,43 @@ from hlotool.hlo.errors import HloError
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+_WHERE_TO_WRITE = "Give -o a file in a folder that exists and that you can write to."
+
+
+def _writable(_: click.Context, __: click.Parameter, output: Path | None) -> Path | None:
+    """A mistyped folder is refused now, not after minutes of compiling."""
+    if output is None or str(output) == "-":
+        return output
+    with contextlib.suppress(OSError):  # writing will say what else is wrong
+        if output.is_dir() or not output.parent.is_dir():
+            cause = os.strerror(errno.EISDIR if output.is_dir() else errno.ENOENT)
+            raise HloError(f"can't write the result: {cause}", source=str(output), hint=_WHERE_TO_WRITE)
+    return output
+
+
 output_option = click.option(
-    "-o", "--output", type=click.Path(path_type=Path), help="Write to this file, not standard output."
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    callback=_writable,
+    help="Write to this file, not standard output.",
 )
+
+
+def keep_inputs(output: Path | None, *inputs: str | None) -> None:
+    """For a command whose result is of another kind than its input, and so can't be meant to replace it."""
+    for given in inputs:
+        with contextlib.suppress(OSError):
+            if (
+                output
+                and given
+                and "-" not in (given, str(output))
+                and output.is_file()
+                and output.samefile(given)
+            ):
+                raise HloError(
+                    "the result would replace the input", source=given, hint="Give -o another file."
+                )
 
 
 def say(message: str) -> None:
@@ -48,7 +84,7 @@ def write_result(text: str, output: Path | None) -> None:
         raise HloError(
             f"can't write the result: {error.strerror}",
             source=str(output),
-            hint="Give -o a file in a folder that exists and that you can write to.",
+            hint=_WHERE_TO_WRITE,
         ) from error
 
 

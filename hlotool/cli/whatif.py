@@ -12,7 +12,7 @@ import click
 from hlotool.advice.whatif import AXES, whatif
 from hlotool.api.loading import load
 from hlotool.cli.options import dump_argument, machine_options, module_option, program_options
-from hlotool.cli.output import output_option, say, terminal_style, write_result
+from hlotool.cli.output import keep_inputs, output_option, say, terminal_style, write_result
 from hlotool.report.whatif import whatif_text
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(|Ki|Mi|Gi)B")
@@ -78,6 +78,7 @@ def command(
 
     Each row is one change to the baseline, which the machine options describe as they do for analyze.
     """
+    keep_inputs(output, dump)
     progress = None if quiet else lambda what: say(f"Trying: {what}")
     result = whatif(load(dump, module=choice), progress=progress, **options)
     if form == "json":

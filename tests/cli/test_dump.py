@@ -125,3 +125,35 @@ def test_a_long_wait_shows_progress(dump_script, monkeypatch):
     monkeypatch.setattr(dump, "_HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(dump, "dump_script", lambda *args, **options: time.sleep(0.2) or "")
     assert "still working" in dump_script("").stderr
+
+
+def test_a_pmap_loop_that_logs_memory_and_saves_with_orbax(dump_script, tmp_path):
+    (tmp_path / "orbax/checkpoint").mkdir(parents=True)
+    (tmp_path / "orbax/__init__.py").touch()
+    (tmp_path / "orbax/checkpoint/__init__.py").write_text(
+        "class CheckpointManager:\n  def save(self, step, state): raise SystemExit('saved zeros')"
+    )
+    source = """
+import os, jax, jax.numpy as jnp, orbax.checkpoint as ocp
+ocp.CheckpointManager().save(0, {})
+x = jax.pmap(lambda x: jax.lax.psum(x @ x, "i"), "i")(jnp.ones((4, 2048, 2048)))
+print("GB:", jax.devices()[0].memory_stats()["bytes_limit"] // 10**9, flush=True)
+os._exit(0)
+"""
+    result = dump_script(source, "--chip", "v5e", "--topology", "2x2", "--stage", "lowered", "--flag", "a=1")
+    assert result.exit_code == 0, result.stderr
+    assert " dot(" in result.stdout
+    assert " all-reduce(" in result.stdout
+    for said in ("GB: 17", "Left out Orbax's saves", "which this stage doesn't run"):
+        assert said in result.stderr
+
+
+def test_mistakes_are_refused_before_the_script_runs(dump_script, tmp_path):
+    for options, complaint in [
+        (("--batch", "4"), "arguments go after `--`"),
+        (("-o", tmp_path / "absent/step.hlo"), "No such file or directory"),
+        (("-o", tmp_path / "train.py"), "would replace the input"),
+    ]:
+        result = dump_script(TWO_FUNCTIONS, *options)
+        assert (result.exit_code, "Running" in result.stderr) == (2, False)
+        assert complaint in result.stderr

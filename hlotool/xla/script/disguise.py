@@ -27,12 +27,23 @@ def disguise_devices(target: Target) -> None:
     _describe("coords", places, lambda device: list(places[device].coords))
     _describe("core_on_chip", places, lambda device: places[device].core_on_chip)
     _describe("slice_index", places, lambda device: places[device].slice_index)
+    _describe("memory_stats", places, lambda device: _memory_stats)
     xla_bridge._backends["tpu"] = backend
     jax.default_backend = lambda: "tpu"
     # One process holds all the devices. The real function would look for a cluster over the network.
     jax.distributed.initialize = lambda *args, **kwargs: None
     update = jax.config.update
     jax.config.update = lambda name, value: None if name in _FIXED_SETTINGS else update(name, value)
+
+
+def _memory_stats() -> dict[str, int]:
+    """Training loops log these, and a CPU has none. Nothing is in use."""
+    from jax._src.pallas.mosaic import tpu_info
+
+    limit = tpu_info.get_tpu_info().hbm_capacity_bytes
+    used = ("num_allocs", "bytes_in_use", "peak_bytes_in_use", "largest_alloc_size", "bytes_reserved")
+    free = ("bytes_limit", "bytes_reservable_limit", "largest_free_block_bytes")
+    return dict.fromkeys((*used, "peak_bytes_reserved"), 0) | dict.fromkeys(free, limit)
 
 
 def _describe(name: str, ours: Any, value: Callable[[Any], Any]) -> None:

@@ -35,6 +35,7 @@ _FEWEST_REPEATS = 10
 _PATIENCE_SECONDS = 5
 
 _JAX_FOLDER = str(Path(jax.__file__).parent)
+_PMAP = str(Path(_JAX_FOLDER, "_src", "pmap.py"))  # it jits its own wrapper of the script's function
 _UNNAMED = "<unnamed function>"
 
 
@@ -83,7 +84,8 @@ class Recorder:
         """Every computation comes through here, down to one eager addition."""
         jaxpr, name = params["jaxpr"], params["name"]
         source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-        scripts_own = name in self._jitted_names or not (_JAX_FOLDER in source or name == _UNNAMED)
+        is_jaxs_own = (_JAX_FOLDER in source and _PMAP not in source) or name == _UNNAMED
+        scripts_own = name in self._jitted_names or not is_jaxs_own
         computation = self._lower(args, params, record=True) if scripts_own else None
         if self._is_cheap(args, params, computation):
             results = original(*args, **params)[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+import threading
 import traceback
 import types
 from pathlib import Path
@@ -16,6 +17,7 @@ from jax._src import source_info_util
 from hlotool.hlo.errors import HloError
 from hlotool.xla.lowering import program_of
 from hlotool.xla.script.capture import Capture
+from hlotool.xla.script.checkpoints import skip_saves
 from hlotool.xla.script.disguise import disguise_devices
 from hlotool.xla.script.placeholder import Placeholder
 from hlotool.xla.script.recorder import Recorder, Recording, StopScript
@@ -59,7 +61,15 @@ def _execute(script: Path, source: bytes, arguments: list[str]) -> None:
     sys.path.insert(0, str(path.resolve().parent))
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = str(path)
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    # Scripts call os._exit to get past their loaders' threads. Other threads and forks need the real one.
+    exit_at_once, main = os._exit, (os.getpid(), threading.get_ident())
+    os._exit = lambda status: (sys.exit if (os.getpid(), threading.get_ident()) == main else exit_at_once)(
+        status
+    )
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    finally:
+        os._exit = exit_at_once
 
 
 class Watch:
@@ -74,6 +84,7 @@ class Watch:
         Placeholder.on_read = self._on_read
         Placeholder.on_closure = self._on_closure
         jax.debug.print = jax.debug.callback = self._skip_callback
+        skip_saves(lambda: self.note("Left out Orbax's saves, since the script's arrays aren't real."))
         sys.addaudithook(self._audit)
 
     @property
