@@ -20,7 +20,7 @@ class CountedKernel:
     call: Call
     work: KernelWork
     attention: tuple[Blocking, Mask, bool] | None
-    """For Splash Attention: its blocks, its mask, and whether it holds keys while queries go by."""
+    """For Splash or flash attention: its blocks, its mask, and whether it holds keys while queries go by."""
 
 
 def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Instruction, CountedKernel]:
@@ -36,6 +36,18 @@ def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Ins
         if work.source == "body"
     }
     return {
-        instruction: CountedKernel(call, works[instruction], attention_blocks(call, calls.values(), window))
+        instruction: CountedKernel(
+            call, works[instruction], attention_blocks(call, calls.values(), window) or _flash_blocks(call)
+        )
         for instruction, call in calls.items()
     }
+
+
+def _flash_blocks(call: Call) -> tuple[Blocking, Mask, bool] | None:
+    """JAX's flash attention has no tables. It takes queries and keys first, and is causal or full."""
+    kernel = call.kernel
+    shapes = [array.dims for array in call.arrays[:2]] + [block.dims for block in kernel.buffers[:2]]
+    if not kernel.name.startswith("_flash_attention") or [len(dims) for dims in shapes] != [4] * 4:
+        return None
+    mask = Mask() if kernel.mask_hints.ordered else Mask(right=None)
+    return Blocking(*(dims[2] for dims in shapes)), mask, "dkv" in kernel.name

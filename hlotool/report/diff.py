@@ -31,6 +31,7 @@ def diff_text(diff: Diff, *, top: int | None = 10, width: int = 100, colour: boo
 
 
 def _signed(delta: float, text: Callable[[float], str] = seconds_text) -> Text:
+    delta = round(delta, 13)  # what is left of equal sums that were added in another order
     return Text(f"{'+' * (delta > 0)}{text(delta)}", style="red" if delta > 0 else "green" if delta else "")
 
 
@@ -66,7 +67,7 @@ def _changes(diff: Diff, top: int | None) -> Iterator[RenderableType]:
     families = Table.grid(padding=(0, 2))
     families.add_column(justify="right")
     for family, delta in list(diff.by_family.items())[:_FAMILIES]:
-        if delta:
+        if abs(delta) > _ROUNDING * diff.before.step_seconds:
             families.add_row(_signed(delta), printable(family))
     if families.rows:
         yield heading("By kind of op")

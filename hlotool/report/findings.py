@@ -27,8 +27,10 @@ def findings_parts(found: Sequence[Finding], step_seconds: float, *, full: bool)
     table.add_column(overflow="fold")
     previous = None
     for finding in shown:
-        where = " in ".join(str(part) for part in (finding.source, finding.scope) if part)
-        text = Text(printable(f"{finding.title}{f', at {where}' if where else ''}."), style="bold")
+        where = " ".join(
+            f"{word} {part}" for word, part in (("at", finding.source), ("in", finding.scope)) if part
+        )
+        text = Text(printable(f"{finding.title}{f', {where}' if where else ''}."), style="bold")
         remedy = "As above." if finding.remedy == previous else printable(finding.remedy)
         text.append(f" {remedy}", style="not bold")
         previous = finding.remedy

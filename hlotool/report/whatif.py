@@ -13,6 +13,7 @@ from hlotool.report.terminal import heading, render
 from hlotool.report.units import bytes_text, printable, seconds_text
 
 _MOST_NOTES = 4
+_FEWEST_DOLLARS = 0.001  # a step that costs less is priced by the million
 _WITHIN_ERROR = "~ is within the model's error of the baseline: only a run can tell the two apart."
 _RETIMED = (
     "* re-times fusions and an order that were compiled for something else. To check it, compile anew "
@@ -40,7 +41,8 @@ def _table(result: WhatIf) -> Iterator[RenderableType]:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for title in ("", "option"):
         table.add_column(title, no_wrap=True, max_width=24)
-    for title in ("step", "change", "fits", "$/step"):
+    is_cheap = 0 < (result.baseline.dollars_per_step or 0) < _FEWEST_DOLLARS
+    for title in ("step", "change", "fits", "$/M steps" if is_cheap else "$/step"):
         table.add_column(title, justify="right", no_wrap=True)
     table.add_column("", overflow="fold")
     axis = None
@@ -53,7 +55,8 @@ def _table(result: WhatIf) -> Iterator[RenderableType]:
         marks = "~" * row.within_error + "*" * row.retimed
         change = "" if row is result.baseline else f"{_change(row.change)}{marks:<2}"
         fits = Text("yes") if row.fits else Text("NO", style="bold red")
-        table.add_row(*names, seconds_text(row.step_seconds), change, fits, _dollars(row), _remarks(row))
+        price = _dollars(row, 1_000_000 if is_cheap else 1)
+        table.add_row(*names, seconds_text(row.step_seconds), change, fits, price, _remarks(row))
     yield table
     if any(row.within_error for row in result.alternatives):
         yield Text(_WITHIN_ERROR)
@@ -65,8 +68,8 @@ def _change(change: float | None) -> str:
     return f"{change or 0:+.1%}".replace("-0.0%", "+0.0%") if abs(change or 0) < 1 else f"{change:+.0%}"
 
 
-def _dollars(row: Alternative) -> str:
-    dollars = row.dollars_per_step
+def _dollars(row: Alternative, steps: int) -> str:
+    dollars = row.dollars_per_step and row.dollars_per_step * steps
     return "-" if dollars is None else f"{dollars:,.2f}" if dollars >= 1 else f"{dollars:#.3g}"
 
 

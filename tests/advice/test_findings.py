@@ -32,23 +32,23 @@ def at(line, scope="jit(f)/layer"):
 
 
 FAULTS = {
-    "involuntary_remat": ("whole-gather", "all-gather.6", "8,388,608 B for a 2,097,152 B shard", "gen.py:35"),
+    "involuntary_remat": ("whole-gather", "all-gather.6", "8 MiB for a 2 MiB shard", "gen.py:35"),
     "exposed_all_gather": (
         "exposed-collective",
         "all-gather.6",
-        "16,777,216 B, wholly exposed",
-        "34,359,738,368",
+        "16 MiB, wholly exposed",
+        "34.4 GFLOP",
     ),
-    "surprise_all_gather": ("whole-gather", "all-gather.6", "4,096 B", "sort", "gen.py:37"),
+    "surprise_all_gather": ("whole-gather", "all-gather.6", "4 KiB", "sort", "gen.py:37"),
     "padding_blowup": (
         "padding",
         "rows",
-        "rows, f32[1048576,3], takes 536,870,912 B for 12,582,912",
-        "points, f32[1048576,3], takes 16,777,216 B",
-        "h, bf16[64,2,1024], takes 1,048,576 B for 262,144",
+        "rows, f32[1048576,3], takes 512 MiB for 12 MiB",
+        "points, f32[1048576,3], takes 16 MiB",
+        "h, bf16[64,2,1024], takes 1 MiB for 256 KiB",
     ),
     "scoped_vmem_oom.pre": ("out-of-vmem", "pallas_call.1", "needs 64 MiB", "limit of 16 MiB"),
-    "hbm_oom.pre": ("out-of-hbm", "dot_general.2", "bf16[131072,131072]", "(32 GiB)", "16 GiB device"),
+    "hbm_oom.pre": ("out-of-hbm", "dot_general.2", "bf16[131072,131072]", ": 32 GiB", "16 GiB device"),
 }
 
 
@@ -259,3 +259,12 @@ def test_a_dumps_text_stays_text(faults, cli):
     text = (faults / "exposed_all_gather.hlo").read_text().replace("gen.py", "[red]\\033[2Jgen.py")
     report = cli("analyze", "-", "--chip", "v5e", stdin=text).stdout.split("Findings")[1]
     assert "[red]?[2Jgen.py" in report
+
+
+def test_matmuls_inside_a_library_routine_are_not_the_users_to_cast():
+    def found(primitive):
+        extra = f', operand_precision={{highest,highest}}, metadata={{op_name="jit(f)/{primitive}"}}'
+        return of_kind(estimate(matmul(2048, 2048, 2048, "f32", extra)), "f32-matmul")
+
+    assert found("dot_general")
+    assert not found("triangular_solve")

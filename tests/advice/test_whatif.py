@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 
 import hlotool
 
@@ -228,3 +229,21 @@ def test_a_step_that_does_nothing(cli):
     run = cli("whatif", "-", stdin="HloModule m\nENTRY main { ROOT x = f32[8] parameter(0) }")
     assert run.exit_code == 0
     assert "as it is" in run.stdout
+
+
+def test_flash_attention_with_its_default_blocks_gets_a_finding_and_larger_ones():
+    arrays = [jax.ShapeDtypeStruct((1, 2, 1024, 128), jnp.bfloat16)] * 3
+    text = hlotool.dump(lambda *qkv: flash_attention(*qkv, causal=True), *arrays, stage="lowered", chip="v6e")
+    module = hlotool.parse(text)
+    finding = hlotool.findings(hlotool.estimate(module))[0]
+    assert finding.kind == "small-blocks"
+    assert f"its {2 * 8 * 8} steps" in finding.title
+    (advice,) = hlotool.whatif(module, axes="tiles").tiles
+    assert advice.present == {"q": 128, "kv": 128}
+    assert min(advice.suggested.values()) > 128
+
+
+def test_an_uncompiled_module_is_fused_before_it_is_scheduled():
+    chain = "".join(f"x{n + 1} = f32[4096,4096] exponential(x{n})\n" for n in range(8))
+    module = hlotool.parse(f"HloModule m\nENTRY e {{\nx0 = f32[4096,4096] parameter(0)\n{chain}}}")
+    assert rows(hlotool.whatif(module, chip="v5e", axes="passes"))["schedule"].change == pytest.approx(0)

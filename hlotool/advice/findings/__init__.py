@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from hlotool.advice.findings import copies, exposed, memory, padding, precision, recomputation, resharding
+from hlotool.advice.findings import (
+    blocks,
+    copies,
+    exposed,
+    memory,
+    padding,
+    precision,
+    recomputation,
+    resharding,
+)
 from hlotool.advice.findings.finding import Finding
 from hlotool.advice.findings.places import scope_of, source_of
 from hlotool.advice.findings.step import Flaw, Step
@@ -23,6 +32,7 @@ _RULES = (
     exposed.collectives,
     exposed.host_transfers,
     precision.wide_matmuls,
+    blocks.small_blocks,
     padding.in_memory,
     padding.in_matmuls,
     padding.in_kernels,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hlotool.advice.findings.step import Flaw, Step
 from hlotool.advice.findings.tracing import VIEWS, result_of
 from hlotool.advice.flags import OVERLAP_BETWEEN_SLICES, asynchronous_flag
-from hlotool.advice.wording import exact
+from hlotool.advice.wording import rounded, rounded_flops
 from hlotool.costmodel.cost import Transfer
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import Instruction
@@ -34,7 +34,7 @@ _SPLIT_THE_BATCH = (
     "move less, in a narrower type or over fewer devices."
 )
 _START_SOONER = (
-    "Start it sooner or finish it later (hlotool opt --passes schedule), or move less, in a narrower type."
+    "Start it sooner or finish it later (hlotool opt --passes {}), or move less, in a narrower type."
 )
 _NETWORK_BOUND = (
     "The network is busy for longer than the step computes, so no schedule hides it all: use a larger "
@@ -60,18 +60,19 @@ def _title(op: OpEstimate, transfer: Transfer, matmul: OpEstimate | None) -> str
     share = op.exposed_seconds / (op.runs * transfer.seconds)
     between = " between slices" if transfer.resource == "dcn" else ""
     title = (
-        f"{op.name} {_VERBS.get(transfer.kind, 'exchanges')} {exact(transfer.size_bytes)}{between}, "
+        f"{op.name} {_VERBS.get(transfer.kind, 'exchanges')} {rounded(transfer.size_bytes)}{between}, "
         f"{'wholly' if share >= _WHOLLY else f'{share:.0%}'} exposed"
     )
     if matmul:
         order = "before" if transfer.kind == "all-gather" else "after"
-        title += f", {order} the {round(matmul.cost.matmul_flops):,} FLOPs of {matmul.name}"
+        title += f", {order} the {rounded_flops(matmul.cost.matmul_flops)} of {matmul.name}"
     return title
 
 
 class _Advisor:
     def __init__(self, step: Step, transfers: list[tuple[OpEstimate, Transfer]]) -> None:
         self._machine = step.machine
+        self._is_compiled = step.estimate.stage == "compiled"
         self._matmuls = {op.instruction: op for op in step.ops if op.cost.tiles}
         drivers = {(t.kind, t.driver) for op, t in transfers if op.cost.role and t.driver != "blocking"}
         # One that is asynchronous shows that the flag for its kind is set already.
@@ -100,7 +101,8 @@ class _Advisor:
         if self._machine.collectives == "blocking":
             return "Collectives were modelled as blocking: try another --collectives."
         if transfer.size_bytes < _SMALL_BYTES:
-            return "It is so small that its time is all latency: have fewer of them, or send several as one."
+            unsure = "" if self._is_compiled else " The compiler may do so itself: check a compiled dump."
+            return f"It is so small that its time is all latency: have fewer, or send several as one.{unsure}"
         flag = asynchronous_flag(transfer.kind, self._driver, self._machine.chip)
         if transfer.kind not in self._allowed and flag:
             ours = "--passes decompose-collectives" if matmul else "(over-decompose and schedule)"
@@ -109,7 +111,9 @@ class _Advisor:
             return _BESIDE_A_MATMUL[transfer.kind]
         if self._is_network_bound:
             return _NETWORK_BOUND
-        return _SPLIT_THE_BATCH if transfer.kind.endswith("all-to-all") else _START_SOONER
+        if transfer.kind.endswith("all-to-all"):
+            return _SPLIT_THE_BATCH
+        return _START_SOONER.format("schedule" if self._is_compiled else "fusion,schedule")
 
 
 def host_transfers(step: Step) -> Iterator[Flaw]:
@@ -119,7 +123,7 @@ def host_transfers(step: Step) -> Iterator[Flaw]:
             yield Flaw(
                 "exposed-offload",
                 op.instruction,
-                f"Compute waits for {op.name}, which moves {exact(transfer.size_bytes)} to or from the host",
+                f"Compute waits while {op.name} moves {rounded(transfer.size_bytes)} to or from the host",
                 "Offload fewer arrays: keep the rest in HBM, or recompute them.",
                 step.claim_each_run(op, op.exposed_seconds / op.runs),
             )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlotool.advice.findings.step import Flaw, Step
 from hlotool.advice.fit import over_vmem_limit
 from hlotool.advice.flags import vmem_flag, vmem_limits
-from hlotool.advice.wording import exact, rounded
+from hlotool.advice.wording import rounded
 from hlotool.costmodel.memory import LiveBuffer, MemoryProfile
 from hlotool.costmodel.tensorcore import TensorCore
 
@@ -22,12 +22,11 @@ def out_of_hbm(step: Step) -> Iterator[Flaw]:
     if memory.peak_bytes <= room:
         return
     largest, excess = memory.buffers[0], memory.peak_bytes - room
-    size = f"{exact(largest.bytes)} ({rounded(largest.bytes)})"
     yield Flaw(
         "out-of-hbm",
         largest.instruction,
         f"Out of HBM: {rounded(memory.peak_bytes)} on a {rounded(room)} device. The largest buffer is "
-        f"{largest.instruction.name}, {largest.shape.bare}: {size}",
+        f"{largest.instruction.name}, {largest.shape.bare}: {rounded(largest.bytes)}",
         _hbm_remedy(memory, largest, excess),
         size=excess,
         others=tuple(buffer.instruction for buffer in memory.buffers[1:_BUFFERS_NAMED]),
@@ -70,8 +69,8 @@ def out_of_vmem(step: Step) -> Iterator[Flaw]:
         yield Flaw(
             "out-of-vmem",
             op.instruction,
-            f"Out of VMEM: {op.name} needs {rounded(op.cost.vmem_bytes)} ({exact(op.cost.vmem_bytes)})"
-            f"{holds}, against a limit of {rounded(limit)}",
+            f"Out of VMEM: {op.name} needs {rounded(op.cost.vmem_bytes)}{holds}, "
+            f"against a limit of {rounded(limit)}",
             f"{smaller}{otherwise}.",
             size=op.cost.vmem_bytes - limit,
             always=True,

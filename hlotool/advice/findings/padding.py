@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hlotool.advice.findings.step import Flaw, Step
-from hlotool.advice.wording import exact
+from hlotool.advice.wording import rounded
 from hlotool.costmodel import layouts
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.mxu import speedup
@@ -21,6 +21,10 @@ _SHAPES_NAMED = 3
 _FULL_ENOUGH = 0.8
 # Heads of 128 half fill an array of 256. Nearly every model has them, so it tells nobody anything.
 _FULL_ENOUGH_FOR_A_KERNEL = 0.4
+_WIDER_GROUPS = (
+    "Each product is of a matrix and a vector, as in a depthwise convolution or in decoding: only fewer and "
+    "wider groups, or more queries for each key, fill the MXU."
+)
 
 
 @dataclass
@@ -56,7 +60,7 @@ def in_memory(step: Step) -> Iterator[Flaw]:
     makers = list(dict.fromkeys(maker for each in worst for maker in each.instructions))
     named = "; ".join(
         f"{next(iter(w.instructions)).name}, {w.shape.bare}, "
-        f"takes {exact(w.stored)} for {w.shape.unpadded_bytes:,}"
+        f"takes {rounded(w.stored)} for {rounded(w.shape.unpadded_bytes)} of data"
         for w in worst[:_SHAPES_NAMED]
     )
     yield Flaw(
@@ -115,9 +119,19 @@ def in_matmuls(step: Step) -> Iterator[Flaw]:
         # Whatever is next in line then bounds it.
         saved = cost.mxu_seconds - max(cost.mxu_seconds * filled, cost.hbm_seconds, cost.vpu_seconds)
         shape = f"{main.m} x {math.ceil(main.k)} by {math.ceil(main.k)} x {main.n}"
+        is_depthwise = main.batch > 1 and min(main.m, main.n) == 1
+        times = f", {round(main.batch):,} times" * (main.batch > 1)
         for op in ops:
-            title = f"{op.name} multiplies {shape}, which fills {filled:.0%} of the {side} x {side} MXU"
-            yield Flaw("padding", op.instruction, title, remedy, step.claim_each_run(op, saved))
+            title = (
+                f"{op.name} multiplies {shape}{times}, which fills {filled:.0%} of the {side} x {side} MXU"
+            )
+            yield Flaw(
+                "padding",
+                op.instruction,
+                title,
+                _WIDER_GROUPS if is_depthwise else remedy,
+                step.claim_each_run(op, saved),
+            )
 
 
 def in_kernels(step: Step) -> Iterator[Flaw]:

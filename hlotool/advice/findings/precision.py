@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from hlotool.advice.findings.step import Flaw, Step
 from hlotool.advice.matmuls import FP8, narrowed, operand_bits, quantising_bytes
 from hlotool.costmodel.mxu import Matmul, speedup
 from hlotool.hlo.shape import dtype_bits, is_float
+from hlotool.hlo.sources import op_name
 
 _FP8_RUN = 0.1  # the share of matmul FLOPs with an FP8 operand from which a run counts as FP8
 _WORTH_CASTING = 0.05  # of an op's time
+# The compiler builds these from matmuls, in a precision that the user can't choose.
+_ROUTINE = re.compile(r"/(?:jit\()?(?:cholesky|eigh|fft|geqrf|householder_product|lu|triangular_solve)\)?$")
 
 
 def wide_matmuls(step: Step) -> Iterator[Flaw]:
     wants_fp8 = step.machine.chip.fp8_speedup > 1 and _is_fp8_run(step)
     for work, ops in step.matmuls:
         main, bits = work.matmuls[0], operand_bits(work)
+        if work.main and _ROUTINE.search(op_name(work.main.instruction)):
+            continue
         if bits >= 32:
             kind, dtype, extra = "f32-matmul", "bf16", 0.0
             what, remedy = _f32_advice(main, round(1 / speedup(main, step.machine)))

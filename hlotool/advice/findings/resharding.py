@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hlotool.advice.findings.step import Flaw, Step
 from hlotool.advice.findings.tracing import VIEWS, Slicing, Tracer, result_of
 from hlotool.advice.flags import SCATTER_OVER_SEVERAL_AXES
-from hlotool.advice.wording import exact
+from hlotool.advice.wording import rounded
 from hlotool.costmodel.cost import Transfer
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import opcodes
@@ -57,7 +57,7 @@ def _whole_gather(step: Step, op: OpEstimate, transfer: Transfer, slicing: Slici
     yield Flaw(
         "whole-gather",
         op.instruction,
-        f"{op.name} gathers a whole array, {exact(whole)} for a {exact(shard)} shard, {why}",
+        f"{op.name} gathers a whole array, {rounded(whole)} for a {rounded(shard)} shard, {why}",
         remedy,
         step.claim_each_run(op, op.exposed_seconds / op.runs) + sum(step.claim(move) for move in moves),
         round(min(at_peak, whole) * needless),
@@ -75,8 +75,8 @@ def _sliced_all_reduce(step: Step, op: OpEstimate, transfer: Transfer, slicing: 
     yield Flaw(
         "sliced-all-reduce",
         op.instruction,
-        f"{op.name} gives every device all {exact(transfer.size_bytes)} of a sum, of which "
-        f"{slicing.holder.name} keeps {exact(slicing.kept_bytes)}: a reduce-scatter would do",
+        f"{op.name} gives every device all {rounded(transfer.size_bytes)} of a sum, of which "
+        f"{slicing.holder.name} keeps {rounded(slicing.kept_bytes)}: a reduce-scatter would do",
         _scatter_remedy(step),
         step.claim_each_run(op, saved),
         others=(slicing.holder,),

@@ -34,7 +34,9 @@ def passes(study: Study) -> Iterator[Alternative]:
         title = name or "all, as hlotool opt"
         study.progress(f"pass {title}")
         try:
-            module = optimize(study.module, name and [name], **study.options)
+            # A scheduled module is timed as it stands, and the compiler would have fused it first.
+            first = ["fusion"] if name == "schedule" and not study.is_compiled else []
+            module = optimize(study.module, name and [*first, name], **study.options)
             if str(module) == before:
                 yield Alternative(axis="passes", name=title, refused="finds nothing that pays")
                 continue
