@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from hlotool import hlo
+from hlotool.hlo.sources import has_stale_frames
 from hlotool.inputs.choice import Dump
 from hlotool.inputs.reading import read_content, read_path
 
@@ -31,6 +32,12 @@ def module_of(dump: Dump) -> hlo.Module:
     module = hlo.parse(dump.text, dump.source)
     module.hints.update(dump.hints)
     module.notes.extend(dump.notes)
+    if "frames" in dump.hints or has_stale_frames(dump.text, module.source_tables):
+        module.hints["frames"] = "stale"
+        module.notes.append(
+            "Source lines are left out: the dump's table of stack frames doesn't match its ops, as happens "
+            "with JAX 0.8.2. Dump it with a later JAX to get them."
+        )
     return module
 
 

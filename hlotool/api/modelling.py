@@ -69,9 +69,10 @@ def warm_up_for_kernels(module: Module) -> None:
 def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | None]:
     """The machine, and the VMEM limit that the module was compiled under if that can be told."""
     hints = _hints(module, options.get("chip"))
+    _check_hints(module, hints, options)
     stated, used = recorded.vmem_figures(module) if module.is_scheduled else (None, 0)
     compiled_limit = stated or (vmem_limit_bytes(hints["vmem_limit"]) if "vmem_limit" in hints else None)
-    hinted_slices = int(hints["slices"]) if hints.get("slices", "").isdecimal() else None
+    hinted_slices = (int(hints["slices"]) or None) if hints.get("slices", "").isdecimal() else None
     named_slices = recorded.slice_count(module)
     chosen = MachineOptions(
         chip=_first(options.get("chip"), hints.get("chip")),
@@ -100,7 +101,29 @@ def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | No
         machine = _assuming(replace(machine, mesh=mesh), note)
     if machine.slices > 1 and devices == machine.slice_devices and not named_slices:
         machine = _assuming(machine, "The module sends nothing between slices, so each is timed alone.")
+    if not module.is_scheduled and _leaves_host_work_to_the_compiler(module):
+        machine = _assuming(
+            machine,
+            "The module uses the host's memory or CPU, which before compiling is timed only in part, so the "
+            "step may be far longer: analyze a compiled dump.",
+        )
     return machine, compiled_limit and min(compiled_limit, chip.core_vmem_bytes)
+
+
+def _leaves_host_work_to_the_compiler(module: Module) -> bool:
+    """Of all offloading, only that of activations in a partitioned scan is imitated."""
+    return (
+        "S(5)" in module.attrs.get("entry_computation_layout", "")
+        or any(call.mentions("MoveToHost") for call in module.entry.find("custom-call"))
+        or any(call.mentions('_xla_compute_type="host"') for call in module.find("call"))
+        or (
+            not stages.needs_partitioning(module)
+            and any(
+                call.mentions("annotate_device_placement") and call.mentions('pinned_host"')
+                for call in module.find("custom-call")
+            )
+        )
+    )
 
 
 def _hints(module: Module, chip: str | os.PathLike[str] | Chip | None) -> dict[str, str]:
@@ -108,6 +131,19 @@ def _hints(module: Module, chip: str | os.PathLike[str] | Chip | None) -> dict[s
     if chip is None or module.hints.get("chip") in (None, load_chip(chip).name):
         return module.hints
     return {key: value for key, value in module.hints.items() if key in ("slices", "mesh")}
+
+
+def _check_hints(module: Module, hints: Mapping[str, str], options: MachineOptions) -> None:
+    """The user typed none of these, so an error must say where they come from."""
+    try:
+        if "chip" in hints and options.get("chip") is None:
+            load_chip(hints["chip"])
+        if "vmem_limit" in hints:
+            vmem_limit_bytes(hints["vmem_limit"])
+    except HloError as error:
+        message = f"{error.message}, in the dump's `// hlotool:` comment"
+        hint = f"Correct it there, or for a chip use --chip. {error.hint or ''}".strip()
+        raise HloError(message, source=module.source, hint=hint) from None
 
 
 def _resolve(devices: int, chosen: MachineOptions, hints: Mapping[str, str]) -> Machine:

@@ -15,6 +15,10 @@ _TABLE_ENTRY = re.compile(
 )
 _LIBRARY_PATH = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:jax|flax|optax|haiku|equinox|jaxtyping)[/\\]")
 _MOST_FRAMES = 200
+_FRAME_ID = re.compile(r"stack_frame_id=(\d{1,18})")
+_PARENT_ID = re.compile(r"parent_frame_id=(\d{1,18})")
+_ENOUGH_FRAMES_TO_TELL = 50
+_MOST_CALLERS = 0.4  # sound dumps stay under a fifth, and those with stale tables are over a half
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,23 @@ def source_location(instruction: Instruction) -> SourceLocation | None:
     fields = metadata(instruction)
     if "source_file" in fields:
         return SourceLocation(fields["source_file"], _number(fields, "source_line"))
-    return _frames(instruction.computation.module.source_tables).location(_number(fields, "stack_frame_id"))
+    module = instruction.computation.module
+    if "frames" in module.hints:
+        return None
+    return _frames(module.source_tables).location(_number(fields, "stack_frame_id"))
+
+
+def has_stale_frames(text: str, tables: str) -> bool:
+    """JAX 0.8.2's compiler numbers the ops' frames anew, but prints the old table.
+
+    The highest rows are then unused, and ops point at callers as often as at the ends of stacks.
+    """
+    parents = _PARENT_ID.findall(tables)
+    if len(parents) < _ENOUGH_FRAMES_TO_TELL:
+        return False
+    used = set(map(int, set(_FRAME_ID.findall(text))))
+    callers = used & {int(parent) - 1 for parent in parents}
+    return _ENOUGH_FRAMES_TO_TELL <= len(used) < len(callers) / _MOST_CALLERS and max(used) < len(parents)
 
 
 def _number(fields: dict[str, str], key: str) -> int:

@@ -6,7 +6,7 @@ import re
 
 from hlotool.inputs import extent
 
-_HINT_KEYS = ("chip", "topology", "slices", "mesh", "vmem_limit", "partitioner", "scheduler")
+_HINT_KEYS = ("chip", "topology", "slices", "mesh", "vmem_limit", "partitioner", "scheduler", "frames")
 _HINT_COMMENT = re.compile(r"// hlotool:(.*)")
 
 # libtpu's names, as (version, variant). It spells the newest in code until the name is public.

@@ -19,6 +19,7 @@ MAX_MODULES = 100_000
 _LONGEST_INSTRUCTION = 1 << 17
 _Item = TypeVar("_Item")
 
+_PYTHON = re.compile(r"^(?:import|from) (?:jax|flax)\b", re.MULTILINE)
 _SEPARATOR = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
 _NAMED_HEADER = re.compile(r"HloModule[ \t\xa0]+%?([\w.\-]+)(?=[ \t]*(?:,|$|\\+[rn]))", re.MULTILINE)
 _HEADER_ATTRIBUTE = re.compile(r", (?:entry_computation_layout|is_scheduled|num_partitions)=")
@@ -61,6 +62,9 @@ def _nothing_found(text: str, source: str | None) -> HloError:
     if '"traceEvents"' in text[:4096]:
         hint = "Give the .xplane.pb beside it, or pass this one to `hlotool compare`."
         return HloError("a trace holds times but no module", source=source, hint=hint)
+    if _PYTHON.search(text, 0, 4096):
+        hint = "Make HLO of it with `hlotool dump SCRIPT.py -o step.hlo`, and give that."
+        return HloError("this is a Python script, not HLO", source=source, line=1, column=1, hint=hint)
     sample = text[position : position + 40].partition("\n")[0]
     return HloError(
         f"found no HLO: the text starts with {sample!r}",

@@ -10,7 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from hlotool.advice.findings import Finding
+from hlotool.advice.findings.places import source_of
 from hlotool.costmodel.estimate import Estimate
+from hlotool.hlo.sources import source_location
 from hlotool.report.findings import findings_parts
 from hlotool.report.units import bytes_text, flops_text, printable, seconds_text
 
@@ -27,6 +29,8 @@ PLACES = {
 _BAR_WIDTH = 30
 _SMALLEST_SHARE = 0.005
 _MOST_NOTES = 6
+_MOST_NAMES = 3
+_NAME_WIDTH = 30
 
 
 def render(parts: Sequence[RenderableType], *, width: int = 100, colour: bool = False) -> str:
@@ -108,26 +112,42 @@ def _costliest(estimate: Estimate, top: int) -> Iterator[RenderableType]:
     if not ops:
         return
     table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("Costliest ops", no_wrap=True, max_width=30)
+    table.add_column("Costliest ops", no_wrap=True)
     for title in ("in step", "runs", "each"):
         table.add_column(title, justify="right", no_wrap=True)
     table.add_column("on", no_wrap=True)
     table.add_column("source", overflow="fold")
     for op in ops:
         times = seconds_text(op.step_seconds), f"{op.runs:,}", seconds_text(op.seconds)
-        table.add_row(printable(op.name), *times, op.resource, printable(str(op.source or "-")))
+        table.add_row(
+            _shortened(op.name), *times, op.resource, printable(str(source_of(op.instruction) or "-"))
+        )
     yield Text()
     yield table
 
 
-def _notes(estimate: Estimate, full: bool) -> Iterator[RenderableType]:
-    names: dict[str, list[str]] = {}
+def _shortened(name: str) -> str:
+    """In the middle, since ops that start alike differ in their numbers."""
+    return printable(name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 6]}\u2026{name[-5:]}")
+
+
+def _unmodelled(estimate: Estimate, full: bool) -> Iterator[str]:
+    """Each with its name, which --trip-count and --custom-call need, and the line that tells which it is."""
+    wanted = {item.name for item in estimate.unmodelled}
+    everything = estimate.module.instructions() if wanted else ()
+    sources = {each.name: source_location(each) for each in everything if each.name in wanted}
+    by_reason: dict[str, list[str]] = {}
     for item in estimate.unmodelled:
-        names.setdefault(item.reason, []).append(item.name)
-    unmodelled = [
-        f"{found[0]}{f' and {len(found) - 1} more' * (len(found) > 1)}: {reason}"
-        for reason, found in names.items()
-    ]
+        source = sources.get(item.name)
+        by_reason.setdefault(item.reason, []).append(f"{item.name} ({source})" if source else item.name)
+    for reason, names in by_reason.items():
+        shown = names if full else names[:_MOST_NAMES]
+        rest = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
+        yield f"{', '.join(shown)}{rest}: {reason}"
+
+
+def _notes(estimate: Estimate, full: bool) -> Iterator[RenderableType]:
+    unmodelled = list(_unmodelled(estimate, full))
     for title, notes in (("Not modelled", unmodelled), ("Assumed", list(estimate.assumptions))):
         if not full and len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES - 1 :] = [f"{len(notes) - _MOST_NOTES + 1} more: see them with --all."]

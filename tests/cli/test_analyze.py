@@ -115,3 +115,65 @@ def test_a_reader_that_leaves_early_is_not_a_failed_check(faults):
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_report_does_not_replace_its_dump(cli, faults, tmp_path):
+    path, text = tmp_path / "step.hlo", (faults / "scan_counted_once.pre.hlo").read_text()
+    path.write_text(text)
+    for command in (["analyze", path], ["whatif", path], ["diff", path, path]):
+        assert cli(*command, "-o", path).exit_code == 2
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("import jax\nprint(1)\n", "hlotool dump SCRIPT.py"),
+        ("HloModule m\n// hlotool: chip=mine\nENTRY e { x = f32[] parameter(0) }", "'mine', in the dump's"),
+    ],
+)
+def test_an_error_says_where_its_cause_is(cli, tmp_path, text, said):
+    (tmp_path / "given").write_text(text)
+    result = cli("analyze", tmp_path / "given")
+    assert result.exit_code == 2
+    assert "given" in result.stderr
+    assert said in result.stderr
+
+
+def report_of(cli, tmp_path, text, *options):
+    (tmp_path / "step.hlo").write_text(text)
+    return " ".join(cli("analyze", tmp_path / "step.hlo", *options).stdout.split())
+
+
+def test_all_that_is_not_modelled_can_be_listed_with_its_lines(cli, tmp_path):
+    calls = "".join(
+        f'c{n} = f32[8] custom-call(), custom_call_target="t", metadata={{source_file="f.py" source_line={n}}}\n'
+        for n in range(1, 6)
+    )
+    text = f"HloModule m, is_scheduled=true\nENTRY e {{\n{calls}}}"
+    assert "c3 (f.py:3) and 2 more:" in report_of(cli, tmp_path, text)
+    assert "c5 (f.py:5):" in report_of(cli, tmp_path, text, "--all")
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_source_lines_from_a_stale_table_are_left_out(cli, tmp_path, is_stale):
+    """Frames 1 to 60 call one another, and the last of them calls each of 61 to 120."""
+    frames = "".join(f"{n} {{file_location_id=1 parent_frame_id={min(n, 61)}}}\n" for n in range(1, 121))
+    tables = f'FileNames\n1 "f.py"\nFileLocations\n1 {{file_name_id=1 line=7}}\nStackFrames\n{frames}'
+    ops = "".join(
+        f"n{n} = f32[999999] negate(n{n - 1}), metadata={{stack_frame_id={n if is_stale else 60 + n}}}\n"
+        for n in range(1, 61)
+    )
+    text = f"HloModule m, is_scheduled=true\n{tables}ENTRY e {{\nn0 = f32[999999] parameter(0)\n{ops}}}"
+    report = report_of(cli, tmp_path, text)
+    assert ("f.py:7" in report, "Source lines are left out" in report) == (not is_stale, is_stale)
+
+
+def test_offloading_that_is_left_to_the_compiler_is_said(cli, tmp_path):
+    text = """HloModule m
+    ENTRY e {
+      x = f32[1024] parameter(0)
+      ROOT y = f32[1024] custom-call(x), custom_call_target="MoveToHost"
+    }"""
+    assert "uses the host's memory" in report_of(cli, tmp_path, text)
+    assert "uses the host's memory" not in report_of(cli, tmp_path, text.replace("MoveToHost", "Noop"))
