@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import memory
-from calibration import microbenchmarks, op_profile, steps, vmem
+from calibration import microbenchmarks, op_profile, steps, vector_code, vmem
 from calibration.constants import Constants
 
 
@@ -23,6 +23,7 @@ def main():
     # From single ops up to whole steps: each fit builds on the ones before it.
     constants, rows = Constants(), microbenchmarks.read_rows(shared)
     sections = {
+        "The vector unit": lambda: vector_code.calibrate(constants),
         "A v5p step, op by op": lambda: op_profile.calibrate(shared, constants),
         "Matmuls": lambda: microbenchmarks.calibrate_matmuls(rows, constants),
         "Collectives (calibration, not validation)": lambda: microbenchmarks.calibrate_collectives(

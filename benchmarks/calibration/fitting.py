@@ -15,7 +15,6 @@ BOUNDS = {
     "mxu_efficiency": (0.6, 1.0),
     "hbm_efficiency": (0.5, 1.0),
     "hbm_write_efficiency": (0.5, 1.0),
-    "vector_efficiency": (0.2, 1.0),
     "overlap_loss": (0.0, 1.0),
     "vector_overlap_loss": (0.0, 1.0),
     "op_seconds": (0.2e-6, 30e-6),

@@ -20,7 +20,7 @@ _CONSTANTS = (
     "collective_launch_seconds",
 )
 # No other chip has a profile with fusion bodies, so all take these from v5p.
-_SHARED = ("vector_efficiency", "vector_overlap_loss", "strided_piece_seconds", "scatter_piece_seconds")
+_SHARED = ("vector_overlap_loss", "strided_piece_seconds", "scatter_piece_seconds")
 
 
 @dataclass(frozen=True)

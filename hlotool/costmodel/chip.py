@@ -35,6 +35,8 @@ class Chip:
     fp8_speedup: float
     vpu_alus: int
     vpu_bf16_speedup: float
+    vpu_transcendental_cycles: float
+    vpu_software_math: bool
 
     core_vmem_bytes: int
     default_vmem_limit_bytes: int

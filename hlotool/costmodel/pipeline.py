@@ -122,13 +122,13 @@ def _run(p: Problem, b: Any, m: Any, n: Any, k: Any) -> tuple[Any, ...]:
     along_b, along_m, along_n, along_k = (np.ceil(x) for x in (p.batch / b, p.m / m, p.n / n, p.k / k))
     # With all of k in one tile, the operand of the outer loop stays put while the other streams by.
     whole_k = along_k == 1
-    lhs_again = (along_n - 1) * (p.lhs.memory_seconds + p.lhs.vector_seconds)
-    rhs_again = (along_m - 1) * (p.rhs.memory_seconds + p.rhs.vector_seconds)
+    lhs_again, rhs_again = (along_n - 1) * p.lhs.memory_seconds, (along_m - 1) * p.rhs.memory_seconds
     keeps_lhs = whole_k & ((lhs_again > rhs_again) | (along_m == 1))
     keeps_rhs = whole_k & (~keeps_lhs | (along_n == 1))
     lhs_reads, rhs_reads = np.where(keeps_lhs, 1, along_n), np.where(keeps_rhs, 1, along_m)
     memory = lhs_reads * p.lhs.memory_seconds + rhs_reads * p.rhs.memory_seconds + p.out.memory_seconds
-    vector = lhs_reads * p.lhs.vector_seconds + rhs_reads * p.rhs.vector_seconds + p.out.vector_seconds
+    # What stays put is the fusion's input, so a prologue is computed again in every step.
+    vector = along_n * p.lhs.vector_seconds + along_m * p.rhs.vector_seconds + p.out.vector_seconds
     vector = vector + (along_k - 1) * p.accumulate_seconds
     steps = along_b * along_m * along_n * along_k
     compute = overlapped(p.mxu_seconds, vector, p.vector_overlap_loss)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hlotool.costmodel.layouts import LANES, SUBLANES, has_tiles
 from hlotool.costmodel.machine import Machine
@@ -15,8 +16,39 @@ from hlotool.hlo.shape import dtype_bits, is_float
 _REGISTER_ELEMENTS = SUBLANES * LANES
 _CYCLES_PER_CROSS_LANE_REGISTER = 2
 _IN_REGISTERS = opcodes.ELEMENTWISE | opcodes.MATMUL | {"broadcast", "reduce"}
-_INTEGER_DIVIDE_OPS = 20
+_WIDENED_FROM_BF16 = '"original_type":"BF16"'  # by the compiler, which then keeps the lower precision
 _RANDOM_OPS = 30  # about ten rounds of add, rotate and xor for each word
+_FP8_CONVERSION_OPS = 12  # the compiler takes 7 to 20, by the direction and the chip
+_SORT_STALL = 3  # each stage waits for the last: 8,192 keys with indices take 6.6 us on v5p (openxla/xprof)
+
+
+class _Routine(NamedTuple):
+    """What the TPU compiler emits for one element, counted in its final code."""
+
+    ops: int
+    transcendentals: int = 1
+    software_ops: int = 0
+
+
+_SINE = _Routine(96, 2, 52)
+_ROUTINES = {
+    "cbrt": _Routine(10, 2, 7),
+    "erf": _Routine(1, 1, 37),
+    "exponential-minus-one": _Routine(8, 2),
+    "log-plus-one": _Routine(9),
+    "logistic": _Routine(4, 2),
+    "power": _Routine(38, 2, 40),
+    "remainder": _Routine(12, 1, 11),
+    "rsqrt": _Routine(1, 1, 8),
+    "sqrt": _Routine(8, 1, 5),
+    "tanh": _Routine(1),
+    **dict.fromkeys(("acos", "asin", "atan2"), _Routine(44, 1, 12)),
+    **dict.fromkeys(("cosine", "sine", "tan"), _SINE),
+}
+_LOOKUP = _Routine(2)
+_F32_DIVIDE = _Routine(2, 1, 12)
+_INTEGER_DIVIDE = _Routine(293, 0)  # a bit at a time
+_INTEGER_DIVIDE_BY_CONSTANT = _Routine(20, 0)
 
 
 @dataclass(slots=True)
@@ -35,6 +67,10 @@ class VectorWork:
     """Stretches of a row, a register wide."""
     bf16_ops: float = 0
     """Those of `ops` that later chips do two to a lane."""
+    software_ops: float = 0
+    """Further ops on a chip with `vpu_software_math`."""
+    fp8_ops: float = 0
+    """Further ops on a chip that has no FP8."""
 
     def add(self, other: VectorWork, times: float = 1) -> None:
         self.flops += times * other.flops
@@ -45,13 +81,20 @@ class VectorWork:
         self.scattered_rows += times * other.scattered_rows
         self.scattered_pieces += times * other.scattered_pieces
         self.bf16_ops += times * other.bf16_ops
+        self.software_ops += times * other.software_ops
+        self.fp8_ops += times * other.fp8_ops
 
 
 def vector_seconds(work: VectorWork, machine: Machine, efficiency: float) -> float:
     chip = machine.chip
+    ops = work.ops - work.bf16_ops * (1 - 1 / chip.vpu_bf16_speedup)
+    ops += work.software_ops * chip.vpu_software_math + work.fp8_ops * (chip.fp8_speedup <= 1)
     # The ALUs, the transcendental unit and the cross-lane unit each have their own slots in a bundle.
-    alu = (work.ops - work.bf16_ops * (1 - 1 / chip.vpu_bf16_speedup)) / chip.vpu_alus
-    cycles = max(alu, work.transcendentals, work.cross_lane * _CYCLES_PER_CROSS_LANE_REGISTER)
+    cycles = max(
+        ops / chip.vpu_alus,
+        work.transcendentals * chip.vpu_transcendental_cycles,
+        work.cross_lane * _CYCLES_PER_CROSS_LANE_REGISTER,
+    )
     arithmetic = cycles / (_REGISTER_ELEMENTS * chip.clock_hz * efficiency)
     # A scatter reads and writes each row in turn, on one core, since two indices may be equal.
     scattering = (
@@ -83,24 +126,31 @@ def _convert(node: Node) -> VectorWork:
     types = source.shape.dtype, node.shape.dtype
     if types == ("bf16", "f32") and source.opcode in _IN_REGISTERS:
         return _NONE
-    return VectorWork(0, node.shape.element_count / (2 if types == ("f32", "bf16") else 1))
+    count, has_fp8 = node.shape.element_count, any(dtype.startswith("f8") for dtype in types)
+    ops = count / (2 if types == ("f32", "bf16") else 1)
+    return VectorWork(0, ops, fp8_ops=has_fp8 * _FP8_CONVERSION_OPS * count)
+
+
+def _run(routine: _Routine, node: Node) -> VectorWork:
+    count = node.shape.element_count
+    ops, transcendentals, software_ops = (count * each for each in routine)
+    return VectorWork(count, ops, transcendentals, software_ops=software_ops)
 
 
 def _transcendental(node: Node) -> VectorWork:
-    count = node.shape.element_count
-    return VectorWork(count, 2 * count, 2 * count if node.opcode in ("power", "logistic") else count)
-
-
-def _trigonometric(node: Node) -> VectorWork:
-    # No unit computes these: they are a range reduction and a polynomial.
-    return VectorWork(node.shape.element_count, 40 * node.shape.element_count)
+    return _run(_ROUTINES.get(node.opcode, _LOOKUP), node)
 
 
 def _divide(node: Node) -> VectorWork:
-    count = node.shape.element_count
-    if is_float(node.shape.dtype):
-        return VectorWork(count, 2 * count, count)
-    return VectorWork(count, _INTEGER_DIVIDE_OPS * count)
+    is_repeated = node.operands[1].opcode == "broadcast"
+    if not is_float(node.shape.dtype):
+        return _run(_INTEGER_DIVIDE_BY_CONSTANT if is_repeated else _INTEGER_DIVIDE, node)
+    if node.opcode == "remainder":
+        return _transcendental(node)
+    if is_repeated:  # the reciprocal is taken once
+        return _arithmetic(node)
+    is_bf16 = node.shape.dtype == "bf16" or node.instruction.mentions(_WIDENED_FROM_BF16)
+    return _run(_LOOKUP if is_bf16 else _F32_DIVIDE, node)
 
 
 def _reducer_ops(node: Node) -> int:
@@ -136,7 +186,7 @@ def sort_work(keys: int, length: int, arrays: int) -> VectorWork:
     """A bitonic network, in which every stage moves every array across lanes."""
     levels = max(length - 1, 0).bit_length()
     moved = keys * levels * (levels + 1) / 2
-    return VectorWork(moved / 2, moved * (1 + arrays), 0, 2 * moved * arrays)
+    return VectorWork(moved / 2, moved * (1 + arrays), 0, 2 * moved * arrays * _SORT_STALL)
 
 
 def _sort(node: Node) -> VectorWork:
@@ -217,7 +267,6 @@ def _each(rule: _Rule, names: str) -> dict[str, _Rule]:
 RULES: dict[str, _Rule] = {
     **dict.fromkeys(opcodes.ELEMENTWISE, _arithmetic),
     **dict.fromkeys(opcodes.TRANSCENDENTAL, _transcendental),
-    **_each(_trigonometric, "acos asin atan2 cosine sine tan"),
     **_each(_divide, "divide remainder"),
     **_each(_shuffle, "iota reduce-precision reverse"),
     **_each(_relayout, "copy dynamic-reshape reshape transpose"),

@@ -18,7 +18,7 @@ _UPDATES = ("dynamic-update-slice", "scatter")
 # A slice of one of these needs only that part of its operands.
 _POSITIONWISE = opcodes.ELEMENTWISE | {"bitcast", "bitcast-convert", "reshape", "transpose", "reverse"}
 _COMPUTING = (opcodes.ELEMENTWISE | opcodes.MATMUL | {"reduce"}) - {"copy"}
-_F16_CONVERSION_OPS = 12  # sign, exponent and mantissa, then subnormals and infinities
+_F16_CONVERSION_OPS = 16  # sign, exponent and mantissa, then subnormals and infinities
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -154,11 +154,11 @@ def _count_vector_work(node: Node, work: Work) -> None:
 
 
 def _count_f16_conversions(work: Work) -> None:
-    """A TPU has no f16 arithmetic: each value is unpacked to f32, and packed again, by integer ops."""
+    """A TPU has no f16 arithmetic, and older ones unpack each value to f32, and pack it, by integer ops."""
     for access in work.accesses:
         if access.shape.dtype == "f16":
             side = "" if access.side == "out" else access.side
-            work.vector.setdefault(side, VectorWork()).ops += _F16_CONVERSION_OPS * access.size / 2
+            work.vector.setdefault(side, VectorWork()).software_ops += _F16_CONVERSION_OPS * access.size / 2
 
 
 def _reads(node: Node) -> list[Access]:
