@@ -187,3 +187,15 @@ def test_a_trip_count_goes_to_the_dump_that_has_the_loop():
 def test_an_op_that_changes_both_its_size_and_its_runs_is_still_matched():
     after = training_step(trips=7, side=512).replace("dot(%again, %h)", "dot(%h, %again)")
     assert {change.kind for change in diff(training_step(), after).changes} == {"changed", "retimed"}
+
+
+def test_hiding_a_collective_is_credited_to_the_collective(samples):
+    module = hlotool.load(samples / "dumps/ffn_sequence_parallel.partitioned.hlo.xz")
+    result = hlotool.diff(module, hlotool.optimize(module, ["decompose-collectives"]))
+    waits = sum(
+        delta for family, delta in result.by_family.items() if family not in ("matmul", "vector op", "copy")
+    )
+    assert waits == pytest.approx(
+        result.after.exposed_collective_seconds - result.before.exposed_collective_seconds
+    )
+    assert sum(result.by_family.values()) == pytest.approx(result.delta_seconds)

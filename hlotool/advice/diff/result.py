@@ -29,6 +29,8 @@ class Change:
     before: tuple[OpEstimate, ...]
     after: tuple[OpEstimate, ...]
     details: tuple[str, ...]
+    parts: tuple[tuple[str, float], ...] = field(repr=False)
+    """Each op's own family and its part of the delta: a regrouped matmul may have taken in a collective."""
 
     @property
     def before_seconds(self) -> float:
@@ -79,8 +81,8 @@ class Diff:
     def by_family(self) -> dict[str, float]:
         """The delta by what ops do. A collective's is the time for which it is waited for."""
         deltas: dict[str, float] = {}
-        for change in self.changes:
-            deltas[change.family] = deltas.get(change.family, 0) + change.delta_seconds
+        for family, seconds in (part for change in self.changes for part in change.parts):
+            deltas[family] = deltas.get(family, 0) + seconds
         return dict(sorted(deltas.items(), key=lambda item: -abs(item[1])))
 
     @property
@@ -159,6 +161,11 @@ def describe(group: Group) -> Change | None:
         before=tuple(traits.op for traits in before),
         after=tuple(traits.op for traits in after),
         details=tuple(details),
+        parts=tuple(
+            (each.family, sign * each.op.step_seconds)
+            for sign, side in ((-1, before), (1, after))
+            for each in side
+        ),
     )
 
 
