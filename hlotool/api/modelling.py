@@ -21,6 +21,14 @@ from hlotool.hlo.limits import MAX_TRIPS
 
 _Value = TypeVar("_Value")
 _LARGEST_COST = 1e30
+_USES_THE_HOST = (
+    "The module uses the host's memory or CPU, which before compiling is timed only in part, so the step may "
+    "be far longer: analyze a compiled dump."
+)
+_RAGGED_DOT = (
+    "A ragged_dot is taken to multiply each row with one group. The compiler often multiplies it with all of "
+    "them: analyze a compiled dump."
+)
 
 
 class MachineOptions(TypedDict, total=False):
@@ -102,11 +110,9 @@ def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | No
     if machine.slices > 1 and devices == machine.slice_devices and not named_slices:
         machine = _assuming(machine, "The module sends nothing between slices, so each is timed alone.")
     if not module.is_scheduled and _leaves_host_work_to_the_compiler(module):
-        machine = _assuming(
-            machine,
-            "The module uses the host's memory or CPU, which before compiling is timed only in part, so the "
-            "step may be far longer: analyze a compiled dump.",
-        )
+        machine = _assuming(machine, _USES_THE_HOST)
+    if not module.is_scheduled and module.find("ragged-dot"):
+        machine = _assuming(machine, _RAGGED_DOT)
     return machine, compiled_limit and min(compiled_limit, chip.core_vmem_bytes)
 
 

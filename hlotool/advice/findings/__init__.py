@@ -11,6 +11,7 @@ from hlotool.advice.findings import (
     memory,
     padding,
     precision,
+    ragged,
     recomputation,
     resharding,
 )
@@ -31,6 +32,7 @@ _RULES = (
     recomputation.by_the_compiler,
     exposed.collectives,
     exposed.host_transfers,
+    ragged.dense_ragged_dots,
     precision.wide_matmuls,
     blocks.small_blocks,
     padding.in_memory,

@@ -43,7 +43,7 @@ def opaque_work(instruction: Instruction, reason: str) -> KernelWork:
     return KernelWork(
         hbm_bytes=_array_bytes(instruction),
         source="shapes",
-        unmodelled=f"{reason}, and it has no cost_estimate",
+        unmodelled=f"{reason}, and it has no cost_estimate (see --custom-call)",
     )
 
 

@@ -12,6 +12,7 @@ from hlotool.costmodel.kernels.work import KernelWork
 from hlotool.hlo.kernel import Buffer, Copy, Matmul
 
 _LANES, _SUBLANES = 128, 8
+_UNKNOWN_LOOP = "a loop in the kernel runs as often as its data says, and is counted once (see --custom-call)"
 _ON_CHIP = ("vmem", "smem")
 _GUESSES = {
     "guessed branch": "A branch of kernel {} depends on data: its costlier side is counted.",
@@ -32,6 +33,12 @@ def total(call: Call, inputs: Inputs, counts: Counts) -> KernelWork:
     notes = [note.format(kernel.name) for kind, note in _GUESSES.items() if counts[kind]]
     if counts.sampled:
         notes.append(f"The grid of kernel {kernel.name} is too large to walk: it is sampled.")
+    remote = sum(_copied(call, counts, copy) for copy, _ in counts.of("copy") if copy.remote)
+    if remote:
+        notes.append(
+            f"What kernel {kernel.name} sends to other devices is taken to use one link. No measurement "
+            "checks that, and its waits count as the kernel's time, not as exposed collectives."
+        )
     return KernelWork(
         matmuls=matmuls,
         matmul_flops=min(flops, inputs.useful_flops),
@@ -39,7 +46,7 @@ def total(call: Call, inputs: Inputs, counts: Counts) -> KernelWork:
         transcendentals=sum(work.transcendentals * runs for work, runs in works),
         cross_lane_elements=sum(work.cross_lane_elements * runs for work, runs in works),
         hbm_bytes=sum(size for size, _ in reads + writes),
-        remote_bytes=sum(_copied(call, counts, copy) for copy, _ in counts.of("copy") if copy.remote),
+        remote_bytes=remote,
         first_block_bytes=sum(size / moves for size, moves in reads),
         last_block_bytes=sum(size / moves for size, moves in writes),
         steps=counts[step],
@@ -51,9 +58,7 @@ def total(call: Call, inputs: Inputs, counts: Counts) -> KernelWork:
         vmem_bytes=vmem_bytes(call),
         core=kernel.core,
         assumptions=(*inputs.assumptions, *notes),
-        unmodelled="a loop in the kernel runs as often as its data says, and is counted once"
-        if counts["unknown loop"]
-        else None,
+        unmodelled=_UNKNOWN_LOOP if counts["unknown loop"] else None,
     )
 
 

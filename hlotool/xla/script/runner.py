@@ -134,6 +134,8 @@ def _explain_failure(error: BaseException, script: Path, watch: Watch, target: T
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename == str(script.absolute())]
     line = own[-1].lineno if own else getattr(error, "lineno", None)
+    if isinstance(error, HloError):  # ours, so it already says what to do
+        raise HloError(error.message, hint=error.hint, source=str(script), line=line)
     cause = f"{type(error).__name__}: {str(error).strip()[:1000]}".removesuffix(": ")
     if watch.read_latest_results and not _raised_inside_jit(error):
         watch.note(f"The script then failed at line {line}: {cause.splitlines()[0]}")
