@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hlotool
@@ -153,3 +154,17 @@ def test_operations_that_stablehlo_lacks_reach_the_tpu_compiler(tpu_mesh):
         hlotool.jit(unusual, []).lower(jax.ShapeDtypeStruct((32, 128), "float32", sharding=rows)).compile()
     )
     assert opcode_count(compiled, "erf") == 1
+
+
+def test_an_initializer_has_sharded_results_and_no_sharded_argument():
+    sharding = NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:4]), ("a",)), PartitionSpec("a"))
+    found = hlotool.jit(lambda start: start + jnp.arange(8), out_shardings=sharding)(10)
+    assert (found.tolist(), found.sharding) == (list(range(10, 18)), sharding)
+
+
+def test_an_argument_in_another_layout_gets_a_program_of_its_own():
+    x = jnp.arange(6.0).reshape(2, 3)
+    x = jax.device_put(x, x.sharding)
+    doubled = hlotool.jit(lambda x: x * 2)
+    for given in (x, jax.device_put(x, Format(Layout((1, 0)), x.sharding))):
+        assert doubled(given).tolist() == [[0, 2, 4], [6, 8, 10]]

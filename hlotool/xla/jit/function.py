@@ -111,4 +111,5 @@ class _Traced:
 def _placement(leaf: Any) -> Hashable:
     if not isinstance(leaf, jax.Array):
         return jax.config.jax_default_device  # type: ignore[no-any-return]
-    return leaf.sharding, leaf.committed or jax.config.jax_default_device
+    # An executable takes one layout. An array of keys has no `format`.
+    return getattr(leaf, "format", leaf.sharding), leaf.committed or jax.config.jax_default_device

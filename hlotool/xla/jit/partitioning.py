@@ -53,6 +53,8 @@ def partition(program: Program, mesh: Any) -> Partitioned:
         raise HloError(f"XLA compiled {program.name} without dumping what its partitioner made")
     native = _hlo.HloModule.from_serialized_hlo_module_proto(proto)
     module = parse(proto_to_text(proto), program.name)
+    # The proto doesn't count the devices, and a module with no sharded argument may not show them.
+    module.attrs["num_partitions"] = str(program.devices)
     arguments = [spec for one in native.spmd_parameters_shardings or () for spec in _specs(one, mesh)]
     results = _specs(native.spmd_output_sharding, mesh)
     count = len(list(module.entry.root.shape.leaves()))
