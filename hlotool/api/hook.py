@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Unpack
 
+from hlotool.api.hook_layouts import check_layouts_kept
 from hlotool.api.modelling import ModelOptions, cost_model
 from hlotool.hlo import HloError, Module, verify
 from hlotool.passes.base import Pass
@@ -18,6 +19,9 @@ from hlotool.passes.manager import PassReport, run_pass
 from hlotool.passes.schedule import Schedule
 
 Stage = Literal["before-scheduler", "after-scheduler"]
+
+# They drop or merge copies, or build instructions, and count on a compiler to lay the result out.
+_IGNORE_LAYOUTS = ("cleanup", "cse", "inline", "reduce-scatter", "simplify")
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,11 @@ def _for_a_compiled_module(chosen: Pass) -> Pass:
             f"{name_of(chosen)} can't run inside XLA, which hands a module over only after fusing it",
             hint="hlotool.jit runs rewrites of dataflow. The two can be combined.",
         )
+    if chosen.name in _IGNORE_LAYOUTS:
+        raise HloError(
+            f"{name_of(chosen)} can't run inside XLA, which by then relies on each copy and layout",
+            hint="XLA has done the same clean-up by itself. Of the clean-ups, only dce can run there.",
+        )
     return replace(chosen, reorder_only=True) if isinstance(chosen, Schedule) else chosen
 
 
@@ -109,5 +118,7 @@ def _run(
     after, reports = before, []
     for chosen in pipeline:
         after, report = run_pass(after, chosen, cost, force=force)
+        if report.changed:
+            check_layouts_kept(before, after, report.name)
         reports.append(report)
     return Rewritten(platform, before, after, tuple(reports))

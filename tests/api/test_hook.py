@@ -87,6 +87,16 @@ def test_a_failing_pass_is_named_and_unregistered():
     assert not is_rewritten()
 
 
+def test_a_replacement_in_another_layout_is_refused():
+    def by_columns(module):
+        (x,) = module.entry.parameters
+        copy = hlotool.Builder(module.entry).op("copy", x, shape="f32[2,3]{0,1}")
+        module.entry.replace(x, copy)
+
+    with pytest.raises(hlotool.HloError, match="by_columns put %copy"), hlotool.inside_xla(by_columns):
+        activation(np.ones((2, 3), np.float32))
+
+
 def test_a_pass_that_never_ran_is_said():
     with (
         pytest.raises(hlotool.HloError, match="never ran"),
@@ -102,6 +112,7 @@ def test_a_pass_that_never_ran_is_said():
     [
         ("over-decompose", None, "hlotool.jit"),
         ("schedule", "before-scheduler", "undo"),
+        ("cleanup", None, "relies on each copy"),
         ("dce", "x", "stage"),
     ],
 )
