@@ -15,6 +15,7 @@ from hlotool.hlo.names import legal_name
 from hlotool.hlo.precision import in_reducer_types
 from hlotool.hlo.stages import device_count
 from hlotool.xla.bitcasts import spell_out_bitcast
+from hlotool.xla.mixed_precision import in_one_precision
 
 _HAVE_GLOBAL_IDS = ("all-gather", "all-reduce", "reduce-scatter")
 _KEEP_THEIR_CONFIG = ("custom-call",)
@@ -26,6 +27,7 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
     With `keep_structure`, asynchronous collectives stay. Only the CPU compiler takes those.
     """
     module = module.copy()
+    drop_control_edges(module)
     devices = _declare_devices(module)
     for instruction in list(module.instructions()):
         _name_devices(instruction)
@@ -36,6 +38,7 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
     _rewrite(module, _uncombined)
     _rewrite(module, in_reducer_types)
     _rewrite(module, lambda i: spell_out_bitcast(i) if i.opcode == "bitcast" else None)
+    _rewrite(module, in_one_precision)  # after the bitcasts, which read their operands' layouts
     _rewrite(module, lambda i: i.operands[0] if i.opcode == "copy" else None)  # StableHLO has no copy
     for instruction in module.instructions():
         _drop_compiler_notes(instruction)
@@ -45,6 +48,13 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
     module.attrs, module.hints = {"num_partitions": str(devices)}, {}
     module.remove_unused_computations()
     return module
+
+
+def drop_control_edges(module: Module) -> None:
+    """Before any edit: handed from a copy or a marker to its operand, an edge can close a cycle."""
+    for instruction in list(module.instructions()):
+        if instruction.control_predecessors:
+            instruction.set_control_predecessors(())
 
 
 def leaves_of(value: Instruction) -> list[Instruction]:
@@ -152,14 +162,13 @@ def _call(b: Builder, caller: Instruction, shape: Shape) -> Instruction:
 
 
 def _zeros(b: Builder, shape: Shape) -> Instruction:
-    return packed(b, shape, (b.full(leaf, 0) for leaf in shape.leaves()))
+    leaves = (b.op("after-all", shape=x) if x.dtype == "token" else b.full(x, 0) for x in shape.leaves())
+    return packed(b, shape, leaves)
 
 
 def _drop_compiler_notes(instruction: Instruction) -> None:
     instruction.shape = instruction.shape.without_layout() if _is_free(instruction) else instruction.shape
     instruction.computation.attrs.pop("execution_thread", None)
-    if instruction.control_predecessors:
-        instruction.set_control_predecessors(())
     for name in ("sharding", "parameter_replication", "origin"):
         instruction.attrs.pop(name, None)
     if instruction.opcode not in _KEEP_THEIR_CONFIG:

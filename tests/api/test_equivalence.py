@@ -253,3 +253,24 @@ def test_a_module_that_xla_refuses_is_a_message():
     verdict = hlotool.check_equivalence(text, text)
     assert verdict.status == "not verified"
     assert "frobnicate" in verdict.reason
+
+
+def test_integers_sent_as_narrow_floats_are_caught(compare_results):
+    start = "x = s32[8,64] parameter(0)\ny = s32[64,8] parameter(1)\n"
+    exact = module(f"{start}ROOT p = s32[8,8] dot(x, y), {MATMUL}", header="")
+    through = f"""{start}p = T[8,8] dot(T[8,64] convert(x), T[64,8] convert(y)), {MATMUL}
+        ROOT r = s32[8,8] convert(p)"""
+    assert compare_results(exact, module(through, "bf16", header="")).status == "different"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_flag_and_a_counter_take_each_of_their_first_branches(seed):
+    branches = "\n".join(f"{name} {{ ROOT x = T[4] parameter(0) }}" for name in "abcd")
+    body = """flag = pred[] parameter(0)
+        step = s32[] parameter(1)
+        x = T[4] parameter(2)
+        y = T[4] conditional(flag, x, x), true_computation=a, false_computation=b
+        ROOT z = T[4] conditional(step, y, y), branch_computations={c, d}"""
+    inputs = Inputs(portable(parse(module(body, header="", callees=branches))))
+    for number in (0, 1):
+        assert {int(inputs.draw(trial, seed)[number][0]) for trial in TRIALS} >= {0, 1}

@@ -24,7 +24,8 @@ from hlotool.passes.cleanup.simplify import simplify
 from hlotool.passes.cleanup.sweep import sweep
 from hlotool.passes.cleanup.synchronous import make_synchronous
 
-_HINTS = ("AssumeGatherIndicesInBound",)  # custom calls that return their operand
+# Custom calls that return their operand.
+_HINTS = ("AssumeGatherIndicesInBound", "GatherScatterIndicesBitpacked")
 _KEEPS_ITS_CONFIG = ("custom-call", "fusion", "while", "send", "recv", "send-done", "recv-done", "call")
 _KEEPS_ITS_TYPE = opcodes.COLLECTIVE | frozenset(
     """broadcast concatenate dynamic-slice dynamic-update-slice gather pad reduce reshape reverse slice

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from hlotool.hlo import Module
+from hlotool.hlo import Instruction, Module
 from hlotool.hlo.attributes import constant_values
 from hlotool.hlo.shape import is_float
 from hlotool.xla.checking.inputs import LAST_RESORTS, TRIALS, Inputs
@@ -27,7 +27,7 @@ from hlotool.xla.checking.verdict import Equivalence
 from hlotool.xla.checking.widen import widened
 from hlotool.xla.dtypes import epsilon, numpy_dtype
 from hlotool.xla.execute import Executable
-from hlotool.xla.portable import portable
+from hlotool.xla.portable import drop_control_edges, portable
 
 _F64_TOLERANCE = 1e-9
 # f64 rounds 5e8 times finer than f32. A result that is all cancellation gets this share of its f32 error.
@@ -41,6 +41,7 @@ class _Side:
 
     def __init__(self, original: Module, keep_structure: bool = False) -> None:
         self._original = original.copy()
+        drop_control_edges(self._original)
         replace_markers(self._original)
         self._keep_structure = keep_structure
         self.module = portable(self._original)
@@ -81,6 +82,7 @@ def compare(
 class _Comparison:
     def __init__(self, first: _Side, second: _Side, tolerance: float | None) -> None:
         self._first, self._second = first, second
+        self._origins = Origins(first.module)
         self._given_tolerance = tolerance or 0.0
         self._tolerance = tolerance or max(_F64_TOLERANCE, _rounding_of_new_constants(first, second))
         self._uninformed = dict.fromkeys(range(len(first.results)), "NaN or infinite")
@@ -132,40 +134,48 @@ class _Comparison:
 
     def _vacuous(self) -> str | None:
         """A flag, a scalar or a constant may well be zero. An array of computed numbers should not be."""
-        origins = Origins(self._first.module)
         everything = len(self._uninformed) == len(self._first.results)
         for number, what in self._uninformed.items():
             result = self._first.results[number]
             matters = what != "zero" or (is_float(result.shape.dtype) and result.shape.element_count > 1)
-            if everything or (matters and origins.of([result], lambda value: value.operands)):
+            if everything or (matters and self._origins.of([result], lambda value: value.operands)):
                 return (
                     f"{self._first.describe(number)} was {what} on all data tried, so agreeing proves nothing"
                 )
         return "the module returns no arrays" if everything else None
 
     def _rounding_difference(self) -> str | None:
-        """Judged on the second module's best trial: rounding can tip a top-k or a relu on any one."""
+        """Floats are judged on their best trial: rounding can tip a top-k or a relu on any one."""
         noise: list[list[float]] = []
         for number, result in enumerate(self._first.results):
             errors = [errors[number] for _, _, errors in self._errors if not math.isnan(errors[number])]
-            if not errors or not (is_float(result.shape.dtype) or result.shape.dtype.startswith("c")):
-                continue
-            floor = _ROUNDING_FLOOR * epsilon(result.shape.dtype) + max(
-                self._given_tolerance, self._tolerance
-            )
-            if min(errors) <= floor:
+            floor = self._allowed_rounding(result)
+            error = (min if _is_inexact(result) else max)(errors, default=0)
+            if error <= floor:
                 continue
             noise = noise or [
                 list(map(_relative_error, expected, self._first.native(arguments)))
                 for arguments, expected, _ in self._errors
             ]
             own = float(np.nanmax([trial[number] for trial in noise]))
-            if min(errors) > floor + _ROUNDING_GROWTH * own:
+            if error > floor + _ROUNDING_GROWTH * own:
                 return (
                     f"{self._first.describe(number)} is the same in f64, but in the module's own types its "
-                    f"relative error grew from {own:.1e} to {min(errors):.1e}"
+                    f"relative error grew from {own:.1e} to {error:.1e}"
                 )
         return None
+
+    def _allowed_rounding(self, result: Instruction) -> float:
+        if _is_inexact(result):
+            return _ROUNDING_FLOOR * epsilon(result.shape.dtype) + self._tolerance
+        # Rounding may tip an argmax. But integers made from integers show it if they were sent as floats.
+        parameters = self._first.module.entry.parameters
+        sources = self._origins.of([result], lambda value: value.operands)
+        return math.inf if any(_is_inexact(parameters[n]) for n in sources) else self._given_tolerance
+
+
+def _is_inexact(value: Instruction) -> bool:
+    return is_float(value.shape.dtype) or value.shape.dtype.startswith("c")
 
 
 def _signature_differences(first: _Side, second: _Side) -> Iterator[str]:

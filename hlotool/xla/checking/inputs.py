@@ -26,9 +26,10 @@ class Trial(NamedTuple):
     shrink: float  # a matrix of side n has entries of size n ** -shrink
     all_positive: bool
     integers: str  # the tables that they index: "global", "local" or "tiny"
+    switches: int | None = None  # for flags and counters that pick a branch: chance could miss one
 
 
-TRIALS = (Trial(0.5, False, "local"), Trial(0.25, False, "global"), Trial(0.5, False, "tiny"))
+TRIALS = (Trial(0.5, False, "local"), Trial(0.25, False, "global", 0), Trial(0.5, False, "tiny", 1))
 # Tried only for results that the others leave without information.
 LAST_RESORTS = (Trial(1.0, True, "local"), Trial(0.0, True, "tiny"), Trial(0.0, False, "local"))
 
@@ -46,9 +47,13 @@ class Inputs:
             for number in origins.of([indices], _same_index):
                 self._table_sizes[number] = min(size, self._table_sizes.get(number, size))
         # Devices that disagree on a branch or a trip count would wait for each other for ever.
-        choices = [loop.callee("condition").root for loop in module.find("while")]
-        choices += [branch.operands[0] for branch in module.find("conditional")]
+        selectors = [branch.operands[0] for branch in module.find("conditional")]
+        choices = selectors + [loop.callee("condition").root for loop in module.find("while")]
         self._shared = origins.of(choices, _until_summed) if _communicates_under_control(module) else set()
+        deciding = origins.of(selectors, lambda value: value.operands)
+        self._switches = {
+            n for n in deciding if self._shapes[n].rank == 0 and self._shapes[n].dtype[0] in "psu"
+        }
 
     def draw(self, trial: Trial, seed: int) -> list[Any]:
         random = np.random.default_rng([seed, (TRIALS + LAST_RESORTS).index(trial)])
@@ -56,6 +61,8 @@ class Inputs:
         for number, shape in enumerate(self._shapes):
             size = (1 if number in self._shared else self._devices, *shape.dims)
             values = self._values(random, trial, number, shape, size).astype(numpy_dtype(shape.dtype))
+            if number in self._switches and trial.switches is not None:
+                values[0] = trial.switches
             arrays.append(np.broadcast_to(values, (self._devices, *shape.dims)))
         return arrays
 

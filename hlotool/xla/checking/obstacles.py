@@ -15,13 +15,15 @@ MOST_FLOPS = 2e11
 
 _PASS_THROUGH = (
     "AssumeGatherIndicesInBound",
+    "GatherScatterIndicesBitpacked",
     "LayoutConstraint",
     "MoveToDevice",
     "MoveToHost",
     "Sharding",
     "annotate_device_placement",
 )
-_UNINITIALIZED = ("AllocateBuffer",)
+_UNINITIALIZED = ("AllocateBuffer", "PrepareAsyncCallStart")
+_TOKENS = ("PrepareAsyncCallDone",)  # SparseCore is ready
 _CPU_ROUTINES = ("TopK", "lapack_")
 _HOLD_NO_DATA = ("bitcast", "get-tuple-element", "opt-barrier", "tuple")
 
@@ -32,7 +34,7 @@ def _target(instruction: Instruction) -> str:
 
 def _is_foreign(instruction: Instruction) -> bool:
     target = _target(instruction)
-    known = target in _PASS_THROUGH + _UNINITIALIZED or target.startswith(_CPU_ROUTINES)
+    known = target in _PASS_THROUGH + _UNINITIALIZED + _TOKENS or target.startswith(_CPU_ROUTINES)
     return bool(target) and not known and not _is_joined_slices(instruction)
 
 
@@ -63,6 +65,8 @@ def replace_markers(module: Module) -> None:
             call.computation.replace(call, call.operands[0])
         elif _target(call) in _UNINITIALIZED:
             call.computation.replace(call, b.full(call.shape, 0))
+        elif _target(call) in _TOKENS:
+            call.computation.replace(call, b.op("after-all", shape=call.shape))
         elif _is_joined_slices(call):
             call.computation.replace(call, b.op("concatenate", *call.operands, dimensions=_grown(call)))
 
