@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import cached_property
 
-from hlotool.hlo import Instruction, Module, stages
+from hlotool.hlo import Computation, Instruction, Module, stages
 from hlotool.hlo.attributes import constant_values, is_elided
 from hlotool.hlo.shape import dtype_bits
 
@@ -69,6 +70,7 @@ class PerDevice:
     def __init__(self, module: Module) -> None:
         self._replicas = module.replica_count
         self._partitions = stages.device_count(module) // self._replicas
+        self._module = module
         self._known: dict[Instruction, Values | None] = {}
 
     def values(self, instruction: Instruction) -> Values | None:
@@ -100,6 +102,8 @@ class PerDevice:
             return _table(instruction) * len(devices)
         if opcode == "dynamic-slice":
             return self._look_up(instruction, depth)
+        if opcode == "get-tuple-element":
+            return list(self._values(self._passed_in(instruction), depth))
         rule: Callable[..., int] | None
         if opcode == "compare":
             rule = _COMPARISONS.get(instruction.attr("direction") or "")
@@ -109,9 +113,34 @@ class PerDevice:
             raise _Unknown
         return list(map(rule, *(self._values(operand, depth) for operand in instruction.operands)))
 
+    def _passed_in(self, element: Instruction) -> Instruction:
+        """What a loop was given in a place of its state that it never changes. Offsets get hoisted so."""
+        state, index, last = element.operands[0], element.integer("index"), element.computation.root
+        callers = self._callers.get(element.computation, [])
+        if state.opcode != "parameter" or len(callers) != 1 or callers[0].opcode != "while":
+            raise _Unknown
+        first = callers[0].operands[0]
+        if first.opcode != "tuple" or last.opcode != "tuple":
+            raise _Unknown
+        kept = last.operands[index]
+        if kept.opcode != "get-tuple-element" or (kept.operands[0], kept.integer("index")) != (state, index):
+            raise _Unknown
+        return first.operands[index]
+
+    @cached_property
+    def _callers(self) -> dict[Computation, list[Instruction]]:
+        callers: dict[Computation, list[Instruction]] = {}
+        for instruction in self._module.instructions():
+            for callee in instruction.callees:
+                callers.setdefault(callee, []).append(instruction)
+        return callers
+
     def _look_up(self, lookup: Instruction, depth: int) -> list[int]:
         source, *offsets = lookup.operands
-        table = _table(source)
+        made = source
+        while made.opcode in ("copy", "get-tuple-element", "reshape"):
+            made = self._passed_in(made) if made.opcode == "get-tuple-element" else made.operands[0]
+        table = _table(made)
         if len(offsets) != source.shape.rank or not table:
             raise _Unknown
         places = [0] * (self._replicas * self._partitions)
@@ -134,8 +163,6 @@ def reads_elided_table(instruction: Instruction) -> bool:
 
 
 def _table(source: Instruction) -> list[int]:
-    while source.opcode in ("copy", "reshape"):
-        source = source.operands[0]
     if source.opcode == "iota" and source.shape.rank == 1 and source.shape.element_count <= 1 << 20:
         return list(range(source.shape.element_count))
     values = constant_values(source)

@@ -48,7 +48,8 @@ def clean_up(module: Module, context: PassContext | None = None, *, merge_collec
     inline_calls(module, context)
     simplify(module, context)
     sink_broadcasts(module, context)
-    merge_common_subexpressions(module, context, collectives=merge_collectives)
+    # Equal reductions are always merged: their matmuls are, and one with two readers can't be decomposed.
+    merge_common_subexpressions(module, context, apart=() if merge_collectives else ("all-gather",))
     form_reduce_scatters(module, context)
     if merge_collectives:
         shrink_collectives(module, context)

@@ -43,14 +43,21 @@ def simplify(module: Module, context: PassContext | None = None) -> int:
     if not stages.needs_partitioning(module):
         rules["custom-call"] = _sharding_note
 
+    rewired: list[Instruction] = []
+
     def apply(instruction: Instruction) -> Instruction | None:
-        rule = rules.get(instruction.opcode)
-        applies = rule and not instruction.shape.dynamic and not needs_its_layout(instruction)
-        return rule(instruction) if rule and applies else None
+        rule, operands = rules.get(instruction.opcode), instruction.operands
+        if rule is None or instruction.shape.dynamic or needs_its_layout(instruction):
+            return None
+        replacement = rule(instruction)
+        if replacement is None and instruction.operands != operands:
+            rewired.append(instruction)  # what it read before may be dead, and would still count as a user
+        return replacement
 
     total, effects = 0, Effects()
     for computation in main_computations(module):
-        if count := sweep(computation, apply):
+        rewired.clear()
+        if count := sweep(computation, apply) + len(rewired):
             total += count
             remove_dead_instructions(computation, effects)
             if context:

@@ -7,7 +7,7 @@ across a barrier either, since what comes out of one is a value of its own.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -31,19 +31,20 @@ class CommonSubexpressions(Pass):
     """Also merge collectives that differ only in their channel id."""
 
     def run(self, module: Module, context: PassContext) -> None:
-        merge_common_subexpressions(module, context, collectives=self.collectives)
+        merge_common_subexpressions(module, context, apart=() if self.collectives else opcodes.COLLECTIVE)
 
 
 def merge_common_subexpressions(
-    module: Module, context: PassContext | None = None, *, collectives: bool = True
+    module: Module, context: PassContext | None = None, *, apart: Container[str] = ()
 ) -> int:
+    """Instructions whose opcode is in `apart` are not merged."""
     if module.is_scheduled:
         if context:
             context.declined(module.name, "in a scheduled module, repeats are there to save memory")
         return 0
     total = 0
     for computation in main_computations(module):
-        merged = sweep(computation, _Values(collectives).first_equal)
+        merged = sweep(computation, _Values(apart).first_equal)
         total += merged
         if merged and context:
             context.changed(computation.name, f"merged {merged} repeated instructions")
@@ -51,8 +52,8 @@ def merge_common_subexpressions(
 
 
 class _Values:
-    def __init__(self, collectives: bool) -> None:
-        self._collectives = collectives
+    def __init__(self, apart: Container[str]) -> None:
+        self._apart = apart
         self._effects = Effects()
         self._first: dict[Hashable, Instruction] = {}
         self._bodies: dict[Computation, Hashable] = {}
@@ -66,7 +67,7 @@ class _Values:
         opcode = instruction.opcode
         if opcode in _NEVER_MERGED or opcodes.synchronous(opcode) != opcode or is_elided(instruction):
             return False
-        if opcode in opcodes.COLLECTIVE and not self._collectives:
+        if opcode in self._apart:
             return False
         if opcode == "custom-call" and (not instruction.operands or instruction.mentions("aliasing")):
             return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hlotool.hlo import Instruction
-from hlotool.hlo.groups import device_groups
+from hlotool.hlo.groups import device_groups, means_all_devices
 from hlotool.passes.decompose.sites import Refusal
 from hlotool.passes.sums import reducer_opcode
 
@@ -14,6 +14,8 @@ def check_collective(collective: Instruction) -> None:
     groups, module = device_groups(collective), collective.computation.module
     if len({len(group) for group in groups}) > 1:
         raise Refusal("its groups differ in size")
+    if means_all_devices(collective):
+        raise Refusal("it is among all devices, and the header gives no num_partitions or replica_count")
     if len(groups[0]) == 1:
         raise Refusal("each of its groups is one device")
     if module.num_partitions > 1 and module.replica_count > 1:

@@ -274,3 +274,56 @@ def test_collectives_send_less(assert_same_results, hlo_golden):
     assert result.entry.root.opcode == "all-gather"
     assert_same_results(module, result)
     hlo_golden(result)
+
+
+def test_joined_reshapes_leave_no_dead_reader_behind():
+    module = module_of("""x = f32[8] parameter(0)
+        a = f32[2,4] reshape(x)
+        ROOT b = f32[4,2] reshape(a)""")
+    assert opcodes_in(rewritten(module, "simplify")[0].entry) == {"reshape": 1}
+
+
+def test_equal_reductions_of_one_matmul_become_one_ring():
+    module = module_of(
+        f"""x = f32[8,8] parameter(0)
+        y = f32[8,8] dot(x, x), {MATMUL}
+        a = f32[8,8] all-reduce(y), {SUM.format(1)}
+        b = f32[8,8] all-reduce(y), {SUM.format(2)}
+        ROOT r = f32[8,8] multiply(a, b)""",
+        devices=2,
+    )
+    assert not rewritten(module, "decompose-collectives", force=True)[0].find("all-reduce")
+
+
+@pytest.mark.parametrize("next_table", ["table", "reversed"])
+def test_offsets_are_followed_into_a_loop_that_keeps_them(next_table, assert_same_results):
+    state = "(s32[], s32[2], u32[], f32[2])"
+    loop = f"""body {{
+      s = {state} parameter(0)
+      i = s32[] get-tuple-element(s), index=0
+      table = s32[2] get-tuple-element(s), index=1
+      device = u32[] get-tuple-element(s), index=2
+      x = f32[2] get-tuple-element(s), index=3
+      reversed = s32[2] reverse(table), dimensions={{0}}
+      both = f32[4] concatenate(x, f32[2] sine(x)), dimensions={{0}}
+      total = f32[4] all-reduce(both), {SUM.format(1)}
+      offset = s32[1] dynamic-slice(table, device), dynamic_slice_sizes={{1}}
+      mine = f32[2] dynamic-slice(total, s32[] reshape(offset)), dynamic_slice_sizes={{2}}
+      ROOT next = {state} tuple(s32[] add(i, s32[] constant(1)), {next_table}, device, mine)
+    }}
+    test {{
+      s = {state} parameter(0)
+      i = s32[] get-tuple-element(s), index=0
+      ROOT more = pred[] compare(i, s32[] constant(2)), direction=LT
+    }}"""
+    module = module_of(
+        f"""x = f32[2] parameter(0)
+        first = {state} tuple(s32[] constant(0), s32[2] constant({{2, 0}}), u32[] partition-id(), x)
+        last = {state} while(first), condition=test, body=body
+        ROOT r = f32[2] get-tuple-element(last), index=3""",
+        loop,
+        devices=2,
+    )
+    result, _ = rewritten(module, "reduce-scatter")
+    assert bool(result.find("reduce-scatter")) == (next_table == "table")
+    assert_same_results(module, result)

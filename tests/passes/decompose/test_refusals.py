@@ -55,6 +55,9 @@ CASES = {
     "both replicas and partitions": matmul(2, (1, 8, 8, 8), reduce=[[0, 1, 2, 3]]).replace(
         "num_partitions=2", "num_partitions=2, replica_count=2"
     ),
+    "the header gives no num_partitions": program(
+        4, PRODUCT + "z = f32[8,8] all-reduce(y), to_apply=sum"
+    ).replace(", num_partitions=4", ""),
     "has a dynamic shape": program(4, PRODUCT + REDUCE).replace("f32[8,8]", "f32[<=8,<=8]"),
 }
 
