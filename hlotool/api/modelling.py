@@ -22,8 +22,8 @@ from hlotool.hlo.limits import MAX_TRIPS
 _Value = TypeVar("_Value")
 _LARGEST_COST = 1e30
 _USES_THE_HOST = (
-    "The module uses the host's memory or CPU, which before compiling is timed only in part, so the step may "
-    "be far longer: analyze a compiled dump."
+    "The module computes on the host's CPU. That work is timed as if the TPU did it, so the step may be far "
+    "longer."
 )
 _RAGGED_DOT = (
     "A ragged_dot is taken to multiply each row with one group. The compiler often multiplies it with all of "
@@ -109,27 +109,15 @@ def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | No
         machine = _assuming(replace(machine, mesh=mesh), note)
     if machine.slices > 1 and devices == machine.slice_devices and not named_slices:
         machine = _assuming(machine, "The module sends nothing between slices, so each is timed alone.")
-    if not module.is_scheduled and _leaves_host_work_to_the_compiler(module):
+    if not module.is_scheduled and _computes_on_the_host(module):
         machine = _assuming(machine, _USES_THE_HOST)
     if not module.is_scheduled and module.find("ragged-dot"):
         machine = _assuming(machine, _RAGGED_DOT)
     return machine, compiled_limit and min(compiled_limit, chip.core_vmem_bytes)
 
 
-def _leaves_host_work_to_the_compiler(module: Module) -> bool:
-    """Of all offloading, only that of activations in a partitioned scan is imitated."""
-    return (
-        "S(5)" in module.attrs.get("entry_computation_layout", "")
-        or any(call.mentions("MoveToHost") for call in module.entry.find("custom-call"))
-        or any(call.mentions('_xla_compute_type="host"') for call in module.find("call"))
-        or (
-            not stages.needs_partitioning(module)
-            and any(
-                call.mentions("annotate_device_placement") and call.mentions('pinned_host"')
-                for call in module.find("custom-call")
-            )
-        )
-    )
+def _computes_on_the_host(module: Module) -> bool:
+    return any(call.mentions('_xla_compute_type="host"') for call in module.find("call"))
 
 
 def _hints(module: Module, chip: str | os.PathLike[str] | Chip | None) -> dict[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlotool.api.names import restore_names, tagged_text
 from hlotool.costmodel.model import CostModel
-from hlotool.hlo import Module, parse, stages
+from hlotool.hlo import Module, opcodes, parse, stages
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.passes.base import PassContext
 from hlotool.passes.imitation import imitate_compiler, imitate_precision
@@ -25,11 +25,15 @@ def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
         if compiles:
             notes.append(
                 "The module isn't compiled, so hlotool fused and scheduled it as the TPU compiler would. "
-                "Peak HBM can then be a third too high. --as-is times it as written."
+                "The compiler's peak HBM can be far higher or lower. --as-is times it as written."
             )
             notes += imitate_compiler(ready, context)
         elif is_ours:  # the compiler has yet to choose its types, as it had for the module that it came from
             notes += imitate_precision(ready)
+            if not ready.find("fusion") and ready.find(*opcodes.ELEMENTWISE):
+                notes.append(
+                    "The module was scheduled but never fused, so each op goes through HBM by itself."
+                )
         if not compiles and mode != "as-compiled":
             notes.append(f"The module was scheduled again, for {mode} collectives.")
             Schedule(like_xla=True).run(ready, context)

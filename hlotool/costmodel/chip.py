@@ -71,6 +71,7 @@ class Chip:
     kernel_overlap_loss: float
     op_seconds: float
     tile_seconds: float
+    kernel_step_seconds: float
     strided_piece_seconds: float
     gather_row_seconds: float
     scatter_piece_seconds: float

@@ -16,6 +16,7 @@ UNCOMPILED_ERROR = 0.15
 
 _UNMEASURED_ERROR = 1.0  # time in a mechanism that nothing measures may double or vanish
 _WORTH_SAYING = 0.01
+_ROUGH_OPCODES = frozenset({"cholesky", "fft", "sort", "topk", "triangular-solve"})
 
 
 def caveats(ops: Sequence[OpEstimate], machine: Machine, step_seconds: float) -> tuple[list[str], float]:
@@ -40,6 +41,13 @@ def caveats(ops: Sequence[OpEstimate], machine: Machine, step_seconds: float) ->
         sentences.append(
             f"Collectives are taken to hide behind compute for {hoped / step_seconds:.0%} of the step. "
             f"On {chip.name} XLA overlaps only some, or none without flags: see --collectives blocking."
+        )
+    rough = [op for op in ops if op.instruction.opcode in _ROUGH_OPCODES]
+    if (seconds := sum(op.runs * op.seconds for op in rough)) > _WORTH_SAYING * step_seconds:
+        doubtful += seconds
+        names = ", ".join(sorted({op.instruction.opcode for op in rough}))
+        sentences.append(
+            f"The time of {names} is a rough count, and {seconds / step_seconds:.0%} of the step."
         )
     doubtful += sum(op.runs * op.seconds for op in ops if op.cost.unmodelled)
     return sentences, min(doubtful, step_seconds)

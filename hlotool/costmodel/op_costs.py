@@ -125,15 +125,20 @@ class OpCosts:
 
     def _custom_call(self, node: Node, holder: Instruction, role: str) -> OpCost | None:
         call, machine = node.instruction, self._machine
+        is_kernel = call.string("custom_call_target") == "tpu_custom_call"
         if given := self._given(call):
             touched = sum(layouts.stored_bytes(n.shape) for n in (node, *node.operands))
             size = touched if given.hbm_bytes is None else given.hbm_bytes
             cost = self._core.kernel(KernelWork(matmul_flops=given.flops, hbm_bytes=size, parallel=True))
             if given.seconds is None:
                 return cost
+            if (
+                self._kernels and is_kernel and not given.flops
+            ):  # a time alone doesn't change what it computes
+                cost = replace(cost, matmul_flops=self._kernels(call).matmul_flops)
             busy = min(cost.hbm_seconds, given.seconds)
             return replace(cost, seconds=given.seconds, core_seconds=given.seconds, hbm_seconds=busy)
-        if self._kernels is None or call.string("custom_call_target") != "tpu_custom_call":
+        if self._kernels is None or not is_kernel:
             return None
         work = self._kernels(call)
         if work.core != "sparsecore" or not machine.sparsecores:

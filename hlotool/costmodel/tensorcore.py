@@ -157,7 +157,7 @@ class TensorCore:
             )
         counts = VectorWork(0, work.vector_ops, work.transcendentals, work.cross_lane_elements)
         vector = vector_seconds(counts, machine, chip.kernel_vector_efficiency)
-        stepping = work.steps * chip.tile_seconds / machine.compute_cores
+        stepping = work.steps * chip.kernel_step_seconds / machine.compute_cores
         compute = (overlapped(mxu, vector, chip.kernel_overlap_loss) + stepping) * idle_cores
         memory = work.hbm_bytes / machine.hbm_rate
         ends = min((work.first_block_bytes + work.last_block_bytes) / machine.hbm_rate, memory)

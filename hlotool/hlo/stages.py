@@ -22,7 +22,7 @@ _PARTITIONER_CALLS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"
 
 
 def stage(module: Module) -> Stage:
-    if module.is_scheduled:
+    if module.is_scheduled and "scheduler" not in module.hints:  # hlotool's own schedule leaves that hint
         return "compiled"
     if needs_partitioning(module):
         return "lowered"

@@ -24,11 +24,8 @@ def imitate_compiler(module: Module, context: PassContext) -> list[str]:
             f"The dump leaves out the offsets of the slices after {len(assumed)} all-reduces, such as "
             f"{assumed[0]}. They are assumed to be in device order, which makes each a reduce-scatter."
         )
-    if stacks := offload_to_host(module):
-        notes.append(
-            f"{stacks} stacks of activations that are marked for offloading are taken to be on the host."
-        )
-    Fusion(cleanup=False).run(module, context)
+    notes += offload_to_host(module)
+    Fusion(cleanup=False, like_xla=True).run(module, context)
     notes += imitate_precision(module)
     Schedule(like_xla=True).run(module, context)
     return notes

@@ -1,42 +1,77 @@
-"""Puts in host memory the activations that a scanned model offloads, as the TPU compiler does.
+"""Puts in host memory the arrays that a program offloads, as the TPU compiler does. For estimates only.
 
-Before compiling, offloading is only a note: `MoveToHost` on a value that is then written into a loop's stack,
-and `MoveToDevice` on the slice that another loop reads back. The compiler moves the whole stack to the host,
-and `schedule` then overlaps each write with the next trip and each read with the one before.
-For estimates only.
+Before compiling, offloading is only a note: `MoveToHost` on a value, and `MoveToDevice` where it is read
+back. They become asynchronous copies. Where the value is written into a loop's stack, the whole stack moves
+to the host, and `schedule` then overlaps each write with the next trip and each read with the one before.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from hlotool.hlo import Builder, Instruction, Layout, Module, Shape
 from hlotool.passes.cleanup.effects import HOST_MEMORY, main_computations
 from hlotool.passes.cleanup.sweep import sweep
 
+_OUT, _BACK = "MoveToHost", "MoveToDevice"
+
 _Place = tuple[Instruction, int | None]
 """An array, or an element of a tuple."""
 
 
-def offload_to_host(module: Module) -> int:
-    """Returns how many stacks it moved. The notes go, since they would stand in the way of fusion."""
-    notes = {c: c.string("custom_call_target") for c in module.find("custom-call") if c.mentions("MoveTo")}
-    writes = [write for note, target in notes.items() if target == "MoveToHost" for write in _writes_of(note)]
-    if not notes:
-        return 0
+def offload_to_host(module: Module) -> list[str]:
+    """Returns sentences on what it assumed. The notes go, since they would stand in the way of fusion."""
+    notes = {call: way for call in module.find("custom-call") if (way := _direction(call))}
+    starts = _host_arguments(module)
+    if not notes and not starts:
+        return []
+    arguments = set(starts)
+    for note, direction in notes.items():
+        starts += (_writes_of(note) or [note]) if direction == _OUT else []
     loops = {callee.parameters[0]: loop for loop in module.find("while") for callee in loop.callees}
-    stacks = [stack for write in writes if (stack := _stack(write, loops))]
-    for instruction, index in (place for stack in stacks for place in stack):
+    buffers = [_buffer(start, loops, arguments) for start in starts]
+    for instruction, index in (place for buffer in buffers for place in buffer):
         instruction.shape = _on_host(instruction.shape, index)
 
     def rewrite(instruction: Instruction) -> Instruction | None:
-        if notes.get(instruction) in ("MoveToHost", "MoveToDevice") and len(instruction.operands) == 1:
-            return instruction.operands[0]
-        return _as_transfer(instruction) if stacks else None
+        if instruction not in notes:
+            return _as_transfer(instruction)
+        source = instruction.operands[0]
+        return source if source.shape.memory_space == instruction.shape.memory_space else _copy(instruction)
 
     for computation in main_computations(module):
         sweep(computation, rewrite)
-    return len(stacks)
+    moved, left = sum(map(bool, buffers)), buffers.count([])
+    sentences = {
+        f"Arrays that are marked for offloading are taken to be on the host ({moved} in all).": moved,
+        f"Arrays that are marked for offloading but couldn't be followed stay in HBM ({left} in all), so "
+        "the step may be far longer: analyze a compiled dump.": left,
+    }
+    return [sentence for sentence, count in sentences.items() if count]
+
+
+def _direction(call: Instruction) -> str | None:
+    if call.opcode != "custom-call" or len(call.operands) != 1:
+        return None
+    target = call.string("custom_call_target")
+    if target == "annotate_device_placement":  # as it is called before partitioning
+        return _OUT if call.mentions('_host"') else _BACK
+    return target if target in (_OUT, _BACK) else None
+
+
+def _host_arguments(module: Module) -> list[Instruction]:
+    signature = module.attrs.get("entry_computation_layout", "")
+    if f"S({HOST_MEMORY})" not in signature:
+        return []
+    declared = Shape.parse(signature.removeprefix("{").partition("->")[0]).elements
+    pairs = zip(module.entry.parameters, declared, strict=False)
+    return [parameter for parameter, shape in pairs if shape.memory_space == HOST_MEMORY]
+
+
+def _copy(note: Instruction) -> Instruction:
+    source, builder = note.operands[0], Builder(note.computation, like=note)
+    start = builder.op("copy-start", source, shape=Shape.tuple_of([note.shape, source.shape, Shape("u32")]))
+    return builder.op("copy-done", start, shape=note.shape)
 
 
 def _fresh(builder: Builder, shape: Shape) -> Instruction:
@@ -51,12 +86,14 @@ def _writes_of(value: Instruction) -> list[Instruction]:
     ]
 
 
-def _stack(write: Instruction, loops: dict[Instruction, Instruction]) -> list[_Place]:
-    """Every name of the buffer that it writes into. Empty if anything but slices and updates touches it."""
-    found: dict[_Place, None] = {(write, None): None}
+def _buffer(
+    start: Instruction, loops: dict[Instruction, Instruction], arguments: Set[Instruction]
+) -> list[_Place]:
+    """Every name of its buffer. Empty if anything but notes, slices and updates touches it."""
+    found: dict[_Place, None] = {(start, None): None}
     pending = list(found)
     while pending:
-        for place in _same_buffer(*pending.pop(), loops):
+        for place in _same_buffer(*pending.pop(), loops, arguments):
             if place is None:
                 return []
             if place not in found:
@@ -66,7 +103,7 @@ def _stack(write: Instruction, loops: dict[Instruction, Instruction]) -> list[_P
 
 
 def _same_buffer(
-    value: Instruction, index: int | None, loops: dict[Instruction, Instruction]
+    value: Instruction, index: int | None, loops: dict[Instruction, Instruction], arguments: Set[Instruction]
 ) -> Iterator[_Place | None]:
     opcode = value.opcode
     if opcode == "while":
@@ -74,8 +111,8 @@ def _same_buffer(
         yield from (
             (x, index) for x in (value.operands[0], body.root, *body.parameters, *condition.parameters)
         )
-    elif opcode == "parameter":
-        yield (loops[value], index) if value in loops else None
+    elif opcode == "parameter" and value in loops:
+        yield loops[value], index
     elif opcode == "get-tuple-element" and index is None:
         yield value.operands[0], value.integer("index")
     elif opcode == "tuple" and index is not None:
@@ -84,7 +121,7 @@ def _same_buffer(
         yield value.operands[0], index
     elif opcode == "broadcast":
         return  # the zeros that it starts as, which other stacks may share
-    else:
+    elif _direction(value) != _OUT and value not in arguments:
         yield None
     for user in value.users:
         if user.opcode == "get-tuple-element":
@@ -93,7 +130,9 @@ def _same_buffer(
             yield from ((user, n) for n, operand in enumerate(user.operands) if operand is value)
         elif user.opcode in ("while", "opt-barrier", "dynamic-update-slice") and user.operands[0] is value:
             yield user, index
-        elif user.opcode != "dynamic-slice":
+        elif _direction(user) == _OUT:
+            yield user, None
+        elif user.opcode != "dynamic-slice" and _direction(user) != _BACK:
             yield None
 
 

@@ -35,8 +35,8 @@ def partitioned_text(
 
     Compiler options reach only the TPU's: the CPU compiler refuses flags that it doesn't know.
     """
-    with watch_partitioner(program.devices if tpu is None else None) as watch:
-        if tpu is None:
+    with watch_partitioner(program.devices) as watch:
+        if tpu is None or program.devices == 1:  # the TPU compiler doesn't partition for one device
             call: tuple[Any, ...] = (f"{_COMPILER}:compile_for_cpu", program, watch.options)
         else:
             require_libtpu("the TPU's partitioner")
@@ -76,7 +76,7 @@ def _libtpu_flags(program: Program) -> dict[str, str]:
 class PartitionerWatch:
     """Waits for XLA to dump the partitioned module, which it does long before a compile ends."""
 
-    def __init__(self, folder: Path, devices: int | None) -> None:
+    def __init__(self, folder: Path, devices: int) -> None:
         self._folder = folder
         # One CPU device has no partitioner, but a pipeline that removes the shardings.
         self._alone = devices == 1
@@ -111,7 +111,7 @@ class PartitionerWatch:
 
 
 @contextlib.contextmanager
-def watch_partitioner(devices: int | None) -> Iterator[PartitionerWatch]:
+def watch_partitioner(devices: int) -> Iterator[PartitionerWatch]:
     with tempfile.TemporaryDirectory(prefix="hlotool-") as folder:
         yield PartitionerWatch(Path(folder), devices)
 

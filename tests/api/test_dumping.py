@@ -78,6 +78,12 @@ def test_the_tpus_partitioner_can_be_asked_for():
     assert re.search(r"bf16\[256,1024\]\S* dot\(", text)
 
 
+@pytest.mark.tpu
+def test_one_device_needs_no_partitioner_of_the_tpus():
+    text = hlotool.dump(matmul, split_rows(1), split_rows(1), chip="v6e", partitioner="tpu")
+    assert re.search(r"bf16\[1024,1024\]\S* dot\(", text)
+
+
 def test_machine_options_become_compiler_flags(monkeypatch):
     flags = {}
     monkeypatch.setattr(environment, "has_libtpu", lambda: True)

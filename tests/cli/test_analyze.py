@@ -169,11 +169,15 @@ def test_source_lines_from_a_stale_table_are_left_out(cli, tmp_path, is_stale):
     assert ("f.py:7" in report, "Source lines are left out" in report) == (not is_stale, is_stale)
 
 
-def test_offloading_that_is_left_to_the_compiler_is_said(cli, tmp_path):
+def test_computing_on_the_host_is_said(cli, tmp_path):
     text = """HloModule m
+    f {
+      a = f32[1024] parameter(0)
+      ROOT b = f32[1024] tanh(a)
+    }
     ENTRY e {
       x = f32[1024] parameter(0)
-      ROOT y = f32[1024] custom-call(x), custom_call_target="MoveToHost"
+      ROOT y = f32[1024] call(x), to_apply=f, frontend_attributes={_xla_compute_type="host"}
     }"""
-    assert "uses the host's memory" in report_of(cli, tmp_path, text)
-    assert "uses the host's memory" not in report_of(cli, tmp_path, text.replace("MoveToHost", "Noop"))
+    assert "on the host's CPU" in report_of(cli, tmp_path, text)
+    assert "on the host's CPU" not in report_of(cli, tmp_path, text.replace('"host"', '"dense"'))

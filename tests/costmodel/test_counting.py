@@ -149,6 +149,13 @@ def test_a_conditional_counts_its_costliest_branch():
     assert [(op.name, op.runs) for op in result.ops] == [("q", 2), ("d", 2)]
 
 
+def test_a_kernel_with_a_given_time_keeps_its_flops(faults):
+    module = hlotool.load(faults / "pallas_no_cost.hlo")
+    timed = hlotool.estimate(module, custom_calls={"tpu_custom_call": 0.25})
+    assert timed.step_seconds == pytest.approx(0.25, 0.01)
+    assert timed.matmul_flops == hlotool.estimate(module).matmul_flops > 0
+
+
 def test_what_has_no_rule_is_listed_and_can_be_costed():
     module = scheduled(
         "a = f32[1024,1024] parameter(0)",

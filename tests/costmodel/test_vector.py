@@ -70,3 +70,15 @@ def test_a_prologue_is_computed_for_each_tile_though_its_input_is_read_once():
     assert hlotool.estimate(module, chip="v5p").hbm_bytes == 3 * 4 * 1024 * 1024
     assert vector_cycles(module, "v5p") == pytest.approx(4 * REGISTERS, rel=0.05)
     assert vector_cycles(with_tiles_across(1), "v5p") == pytest.approx(REGISTERS, rel=0.05)
+
+
+def test_a_rough_count_is_said_and_widens_the_range():
+    rough, plain = (
+        hlotool.estimate(
+            scheduled("a = f32[2048,2048] parameter(0)", f"b = f32[2048,2048] {op}(a)"), chip="v5p"
+        )
+        for op in ("cholesky", "tanh")
+    )
+    assert any("cholesky is a rough count" in note for note in rough.assumptions)
+    assert rough.step_seconds_range[1] > 2 * rough.step_seconds
+    assert plain.step_seconds_range[1] < 1.5 * plain.step_seconds

@@ -65,3 +65,41 @@ def test_an_offloaded_stack_leaves_hbm_and_its_transfers_overlap():
     assert min(busy["pcie"], busy["mxu"]) > 0
     assert offloaded.step_seconds == pytest.approx(max(busy["pcie"], busy["mxu"]), 0.1)
     assert any("on the host" in note for note in offloaded.assumptions)
+
+
+def host_seconds(result):
+    return sum(op.runs * op.seconds for op in result.ops if op.resource == "pcie")
+
+
+@pytest.mark.parametrize(
+    ("back", "out"),
+    [
+        ('"MoveToDevice"', '"MoveToHost"'),
+        (
+            '"annotate_device_placement", frontend_attributes={_xla_buffer_placement="device"}',
+            '"annotate_device_placement", frontend_attributes={_xla_buffer_placement="pinned_host"}',
+        ),
+    ],
+)
+def test_an_optimizers_state_comes_from_the_host_and_goes_back(back, out):
+    on_host = LAYER + "{1,0:S(5)}"
+    module = module_of(
+        f"""state = {LAYER} parameter(0)
+        here = {LAYER} custom-call(state), custom_call_target={back}
+        new = {LAYER} tanh(here)
+        ROOT there = {LAYER} custom-call(new), custom_call_target={out}""",
+        header=f", entry_computation_layout={{({on_host})->{on_host}}}",
+    )
+    result = hlotool.estimate(module, chip="v5e")
+    size = STACK_BYTES // 16
+    assert host_seconds(result) == pytest.approx(2 * size / (0.9 * 16e9), 0.01)
+    assert result.peak_hbm_bytes <= 2 * size
+
+
+def test_an_array_that_cannot_be_followed_is_said():
+    module = module_of(f"""x = {LAYER} parameter(0)
+        there = {LAYER} custom-call(x), custom_call_target="MoveToHost"
+        ROOT r = {LAYER} tanh(there)""")
+    result = hlotool.estimate(module, chip="v5e")
+    assert host_seconds(result) == 0
+    assert any("couldn't be followed" in note for note in result.assumptions)

@@ -24,7 +24,7 @@ def small_blocks(step: Step) -> Iterator[Flaw]:
         if kernel is None or kernel.work.steps < _FEWEST_STEPS:
             continue
         cores = step.machine.compute_cores if kernel.work.parallel else 1
-        stepping = min(kernel.work.steps * step.machine.chip.tile_seconds / cores, _idle(op.cost))
+        stepping = min(kernel.work.steps * step.machine.chip.kernel_step_seconds / cores, _idle(op.cost))
         if stepping > _WORTH_ENLARGING * op.seconds:
             title = (
                 f"The kernel {op.name} spends {stepping / op.seconds:.0%} of its time on starting its "

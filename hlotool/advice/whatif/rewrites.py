@@ -35,7 +35,7 @@ def passes(study: Study) -> Iterator[Alternative]:
         study.progress(f"pass {title}")
         try:
             # A scheduled module is timed as it stands, and the compiler would have fused it first.
-            first = ["fusion"] if name == "schedule" and not study.is_compiled else []
+            first = ["fusion(like_xla=true)"] if name == "schedule" and not study.is_compiled else []
             module = optimize(study.module, name and [*first, name], **study.options)
             if str(module) == before:
                 yield Alternative(axis="passes", name=title, refused="finds nothing that pays")

@@ -22,7 +22,7 @@ from hlotool.passes.fusion.emit import emit
 from hlotool.passes.fusion.groups import Group, Plan
 from hlotool.passes.fusion.loops import plan_loops
 from hlotool.passes.fusion.merging import Limits, Merger
-from hlotool.passes.fusion.prices import Prices
+from hlotool.passes.fusion.prices import CompilerPrices, Prices
 from hlotool.passes.fusion.rules import Weight
 
 __all__ = ["Fusion"]
@@ -46,6 +46,9 @@ class Fusion(Pass):
     max_instructions: int = 256
     """The most instructions in one fusion."""
 
+    like_xla: bool = False
+    """Whether to favour matmuls' prologues as the TPU compiler does, even where the model says not to."""
+
     def __post_init__(self) -> None:
         if self.max_instructions < 2:
             raise HloError(f"fusion's max_instructions is {self.max_instructions}", hint="Give at least 2.")
@@ -57,8 +60,9 @@ class Fusion(Pass):
             if self.cleanup and not module.is_scheduled:
                 clean_up(module, context)
             prices = Prices(context.cost)
+            first = CompilerPrices(context.cost) if self.like_xla else None
             for computation in main_computations(module):
-                plan, merger = _planned(computation, prices, limits)
+                plan, merger = _planned(computation, prices, limits, first)
                 gains = _gains(plan, merger, prices) if context.is_heard else {}
                 for group, reason in merger.refusals.items():
                     if group in plan.groups and context.is_heard:
@@ -68,13 +72,18 @@ class Fusion(Pass):
                     context.changed(fusion, what, gains.get(group))
 
 
-def _planned(computation: Computation, prices: Prices, limits: Limits) -> tuple[Plan, Merger]:
+def _planned(
+    computation: Computation, prices: Prices, limits: Limits, first: Prices | None = None
+) -> tuple[Plan, Merger]:
+    """`first` prices an earlier round, which makes only fusions with one result."""
     vmem_limit = prices.model.machine.vmem_limit
 
     def fits(members: list[Instruction]) -> bool:
         return prices.fused(members, members[-1:]).vmem_bytes <= vmem_limit
 
     plan = plan_loops(computation, limits.most_members, fits if limits.is_short_of_vmem else None)
+    if first:
+        Merger(plan, first, replace(limits, multi_output=False)).run()
     merger = Merger(plan, prices, limits)
     merger.run()
     needs = (merger.cost_of(group).vmem_bytes for group in plan.groups if group.is_fusion)

@@ -51,6 +51,11 @@ class Plan:
         self.owner: dict[Instruction, Group] = {}
         self.readers: dict[Instruction, dict[Group, None]] = {i: {} for i in self.place}
         self.pinned = ordered_by_hand(computation)
+        self.loops_before: dict[Instruction, int] = {}
+        """The most loops on a path to each instruction."""
+        for i in self.place:
+            upstream = max((self.loops_before.get(x, 0) for x in i.operands), default=0)
+            self.loops_before[i] = upstream + (i.opcode == "while")
         self._moves = 0
 
     def outputs(self, group: Group, *, without: Group | None = None) -> tuple[Instruction, ...]:

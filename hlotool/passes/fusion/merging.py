@@ -152,6 +152,8 @@ class Merger:
         _check_pair(first, last, self._limits)
         if is_shared:
             _check_multi_output(first, last, self._limits)
+        if not self._limits.force and self._holds_memory_through_a_loop(first, last):
+            raise _Refusal("it would wait for a loop, and keep its much larger operands in memory until then")
         followers = plan.between(first, last) if is_shared else []
         if followers is None:
             raise _Refusal("another path may lead there too, which would make a cycle")
@@ -203,6 +205,14 @@ class Merger:
         """At most a loop's worth of each array: it may take only a slice."""
         shapes = [value.shape for value in (*group.reads, *self._plan.outputs(group))]
         return sum(s.size_bytes * min(group.size, s.element_count) // max(s.element_count, 1) for s in shapes)
+
+    def _holds_memory_through_a_loop(self, first: Group, last: Group) -> bool:
+        """As the logits would stay through the backward pass, for the gradient of a tied embedding."""
+        if not first.matmul:
+            return False
+        before, after = (max(map(self._plan.loops_before.__getitem__, g.owned)) for g in (first, last))
+        held = sum(value.shape.size_bytes for value in first.reads if value.opcode != "parameter")
+        return before < after and held > 2 * first.matmul.shape.size_bytes
 
     def _new_wait(self, first: Group, last: Group) -> float:
         """How much of `first` could no longer run during a collective that only `last` needs."""

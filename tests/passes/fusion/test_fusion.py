@@ -205,3 +205,50 @@ def test_random_numbers_and_side_effects_stay_outside():
         ROOT r = f32[16,16] add(a, noise)""")
     result, _ = rewritten(module, "fusion", force=True)
     assert opcodes_in(result.entry) == {"constant": 2, "rng": 1, "custom-call": 1, "fusion": 1}
+
+
+def test_like_xla_computes_an_activation_in_each_matmul_that_reads_it():
+    module = sized(
+        f"""x = T parameter(0)
+        w = T parameter(1)
+        a = T sine(x)
+        g = T dot(a, w), {MATMUL}
+        h = T dot(w, a), {MATMUL}
+        ROOT r = (T, T) tuple(g, h)""",
+        LARGE,
+    )
+    ours, theirs = (rewritten(module, name)[0] for name in ("fusion", "fusion(like_xla=true)"))
+    assert not fusions(ours)  # a sine for each tile costs more than writing it out once
+    assert fusions(theirs) == [{"sine": 1, "dot": 1}] * 2
+
+
+def test_a_matmul_that_frees_memory_does_not_wait_for_a_loop():
+    loop = """more {
+        s = f32[256,256] parameter(0)
+        ROOT go = pred[] constant(false)
+    }
+    step {
+        t = f32[256,256] parameter(0)
+        ROOT u = f32[256,256] negate(t)
+    }"""
+    module = module_of(
+        """x = f32[256,8192] parameter(0)
+        y = f32[256,256] parameter(1)
+        logits = f32[256,8192] opt-barrier(x)
+        g = f32[256,256] dot(logits, logits), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+        late = f32[256,256] while(y), condition=more, body=step
+        ROOT r = f32[256,256] add(g, late)""",
+        loop,
+    )
+    result, reasons = rewritten(module, "fusion")
+    assert not fusions(result)
+    assert "wait for a loop" in reasons
+
+
+def test_a_module_that_was_only_scheduled_is_not_taken_for_a_compiled_one():
+    def estimate(passes):
+        return hlotool.estimate(rewritten(sized(CASES["loop"], LARGE), passes)[0], chip="v5p")
+
+    assert estimate("schedule").stage != "compiled"
+    assert any("never fused" in note for note in estimate("schedule").assumptions)
+    assert not any("never fused" in note for note in estimate("fusion,schedule").assumptions)
