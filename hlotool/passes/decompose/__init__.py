@@ -19,6 +19,7 @@ from hlotool.passes.decompose.driver import COLLECTIVES, Driver, Label
 from hlotool.passes.decompose.options import Choices, Direction, Form, Sums
 from hlotool.passes.decompose.planner import Planner
 from hlotool.passes.decompose.remarks import describe, subject
+from hlotool.passes.decompose.replication import Replication
 from hlotool.passes.decompose.trials import Trials
 from hlotool.passes.lookahead import scratch_copy
 
@@ -52,7 +53,8 @@ class DecomposeCollectives(Pass):
     def run(self, module: Module, context: PassContext) -> None:
         computations = [c for c in module.control_computations() if c.find(*COLLECTIVES)]
         if computations:
-            planner = Planner(context.cost, Choices(self.direction, self.form, self.sums))
+            choices = Choices(self.direction, self.form, self.sums)
+            planner = Planner(context.cost, choices, Replication(module))
             trials = Trials(module, planner, context)
             for computation in reversed(computations):
                 _decompose(computation, planner, trials, context)

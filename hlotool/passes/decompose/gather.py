@@ -60,17 +60,13 @@ class GatherRing:
         for output in self._site.outputs:
             if output not in self._sums:
                 state[output, 0] = self._scope.full(output.shape.without_layout(), 0)
-            elif self._plan.rolled:
-                shape = Shape(
-                    sum_dtype(output.shape.dtype), piece_shape(self._site, self._lanes, output).dims
-                )
-                state |= {(output, part): self._scope.full(shape, 0) for part in range(self._parts(output))}
+            elif (terms := self._plan.kept_terms(output)) or self._plan.rolled:
+                dims = piece_shape(self._site, self._lanes, output).dims
+                shape = Shape(sum_dtype(output.shape.dtype), (terms, *dims) if terms else dims)
+                state |= {
+                    (output, part): self._scope.full(shape, 0) for part in range(self._plan.parts(output))
+                }
         return state
-
-    def _parts(self, output: Instruction) -> int:
-        """A sum whose lanes cover different elements is kept as one array for each."""
-        apart = output in self._sums and self._lanes.dimension_in(self._site, output) is not None
-        return self._lanes.count if apart else 1
 
     def _step(self, scope: Scope, number: int, before: State) -> State:
         site, state = self._site, dict(before)
@@ -84,10 +80,11 @@ class GatherRing:
             piece = Piece(scope, site, self._lanes, self._place.block(scope, direction, number), lane)
             values = piece.compute(in_hand, self._widened)
             for output in site.outputs:
-                self._deliver(scope, piece, output, values[output], lane % self._parts(output), state)
+                self._deliver(scope, piece, output, values[output], state)
             # A later reduction can overlap the last step of two gathers; a later gather, the first of one.
-            if number != (site.blocks - 1 if len(site.collectives) > 1 else 0):
-                self.settled += [values[dot] for dot in site.dots]
+            # That step differs from device to device, so a replicated matmul must not be cut again.
+            is_open = number == (site.blocks - 1 if len(site.collectives) > 1 else 0)
+            self.settled += [values[dot] for dot in site.dots if not is_open or dot in self._plan.replicated]
         return state | self._fence(scope, state)
 
     def _fence(self, scope: Scope, state: State) -> State:
@@ -97,10 +94,16 @@ class GatherRing:
         return scope.hold_together(arriving | results) if arriving else {}
 
     def _deliver(
-        self, scope: Scope, piece: Piece, output: Instruction, value: Instruction, part: int, state: State
+        self, scope: Scope, piece: Piece, output: Instruction, value: Instruction, state: State
     ) -> None:
+        part = piece.lane % self._plan.parts(output)
         so_far = state.get((output, part))
-        if output in self._sums:
+        if terms := self._plan.kept_terms(output):
+            lanes = terms // self._site.blocks
+            slot = scope.plus(scope.times(piece.block, lanes), piece.lane % lanes)
+            term = scope.reshape(scope.convert(value, sum_dtype(value.shape.dtype)), (1, *value.shape.dims))
+            state[output, part] = scope.write(state[output, part], term, {0: (slot, 1)})
+        elif output in self._sums:
             term = scope.convert(value, sum_dtype(value.shape.dtype))
             state[output, part] = scope.op("add", so_far, term) if so_far else term
         else:
@@ -108,9 +111,10 @@ class GatherRing:
 
     def _finished(self, output: Instruction, state: State) -> Instruction:
         scope = self._scope
-        parts = [
-            scope.convert(state[output, part], output.shape.dtype) for part in range(self._parts(output))
-        ]
+        parts = [state[output, part] for part in range(self._plan.parts(output))]
+        if self._plan.kept_terms(output):
+            parts = [scope.sum_of_rows(terms) for terms in parts]
+        parts = [scope.convert(part, output.shape.dtype) for part in parts]
         return scope.join(parts, self._lanes.dimension_in(self._site, output))
 
 

@@ -49,7 +49,7 @@ def carried_inputs(site: Site) -> list[Instruction]:
 class Piece:
     def __init__(self, scope: Scope, site: Site, lanes: Lanes, block: Index, lane: int) -> None:
         self._scope, self._site, self._lanes = scope, site, lanes
-        self._block, self._lane = block, lane
+        self.block, self.lane = block, lane
 
     def compute(
         self, received: Mapping[Instruction, Instruction], widened: Container[Instruction] = ()
@@ -75,11 +75,11 @@ class Piece:
         scope, sizes = self._scope, piece_dims(self._site, self._lanes, shape, along, lane_along)
         windows: Windows = {}
         if lane_along is not None:
-            windows[lane_along] = (self._lane * sizes[lane_along], sizes[lane_along])
+            windows[lane_along] = (self.lane * sizes[lane_along], sizes[lane_along])
         if along is not None:
             lanes, within = (self._lanes.count, windows[along][0]) if along == lane_along else (1, 0)
             windows[along] = (
-                scope.plus(scope.times(self._block, lanes * sizes[along]), within),
+                scope.plus(scope.times(self.block, lanes * sizes[along]), within),
                 sizes[along],
             )
         return windows

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hlotool.costmodel.torus import Torus
@@ -13,6 +13,7 @@ from hlotool.passes.decompose.axes import Link
 from hlotool.passes.decompose.neighbours import shortest_ring
 from hlotool.passes.decompose.options import Choices
 from hlotool.passes.decompose.profit import Profit
+from hlotool.passes.decompose.replication import Replication
 from hlotool.passes.decompose.rings import Ring, Route, form_a_grid
 from hlotool.passes.decompose.sites import Plan, Site
 
@@ -36,7 +37,8 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, cost: CostModel, choices: Choices) -> None:
+    def __init__(self, cost: CostModel, choices: Choices, replication: Replication) -> None:
+        self._replication = replication
         self._torus, self._choices, self._profit = Torus(cost.machine), choices, Profit(cost)
         self._rings: dict[Groups, Ring] = {}
 
@@ -46,7 +48,7 @@ class Planner:
         If it can, it cuts no matmul along a dimension that another collective has `gathered`: the
         pieces could not start on that one's first shard.
         """
-        plans = [plan for site in sites for plan in self._choices.plans(site)]
+        plans = [plan for site in sites for plan in self._plans(site)]
         sparing = [plan for plan in plans if not any(cut in gathered for cut in _new_cuts(plan))]
         route = self._route(plans[0].site)
         as_is = {
@@ -59,6 +61,13 @@ class Planner:
             if other.gain > best.gain + _WORTH_THE_COMPLEXITY * best.seconds_after:
                 best = other
         return best
+
+    def _plans(self, site: Site) -> list[Plan]:
+        # A reduction's sums are each finished on one device, and integers add up alike in any order.
+        dots = [dot for dot in site.dots if site.gathers and dot.shape.dtype[0] not in "su"]
+        groups = tuple(group for collective in site.collectives for group in device_groups(collective))
+        replicated = frozenset(dot for dot in dots if self._replication.is_repeated(dot, groups))
+        return [replace(plan, replicated=replicated) for plan in self._choices.plans(site)]
 
     def _route(self, site: Site) -> Route:
         rings = [self._ring(device_groups(collective)) for collective in site.collectives]

@@ -60,6 +60,7 @@ class Profit:
         # Outputs are cleared and then written, and lanes are copied out of the shard.
         copies = sum(self._copy(output.shape) for output in site.outputs if output not in site.dots)
         copies += sum(self._copy(dot.shape) / 2 for dot in site.dots if dot in site.outputs)
+        copies += sum(plan.kept_terms(dot) * self._copy(dot.shape.with_dtype(sums[dot])) for dot in sums)
         if lanes.count > 1:
             copies += sum(self._copy(gather.operands[0].shape) for gather in site.collectives)
         return skew + copies + work + (site.blocks - 1) * max(work, transfer)

@@ -25,6 +25,8 @@ def describe(rewrite: Rewrite) -> str:
         details.append("reordered to follow the links")
     if not site.gathers:
         details.append(f"sums travel as {plan.wire_dtype}")
+    if any(map(plan.kept_terms, site.dots)):
+        details.append("added in one order on all devices")
     if any(collective in site.outputs for collective in site.collectives):
         details.append("assembled for its other readers")
     return f"{subject(rewrite.labels[0])}{_pattern(rewrite)}: {', '.join(details)}"

@@ -104,6 +104,12 @@ class Scope(Builder):
     def join(self, parts: Sequence[Instruction], dimension: int | None) -> Instruction:
         return parts[0] if len(parts) == 1 else self.op("concatenate", *parts, dimensions=(dimension,))
 
+    def sum_of_rows(self, x: Instruction) -> Instruction:
+        scalar = Shape(x.shape.dtype)
+        adder = Builder(self.computation.module.add_computation("ring_sum"))
+        adder.computation.root = adder.op("add", adder.parameter(scalar), adder.parameter(scalar))
+        return self.op("reduce", x, self.full(scalar, 0), dimensions=(0,), to_apply=adder.computation)
+
     # Transfers
 
     @property

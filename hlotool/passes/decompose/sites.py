@@ -75,3 +75,17 @@ class Plan:
     rolled: bool
     wire_dtype: str
     """The type in which blocks travel."""
+    replicated: frozenset[Instruction] = frozenset()
+    """The matmuls after a gather on which devices agree to the bit, and must go on doing so."""
+
+    def parts(self, output: Instruction) -> int:
+        """A sum whose lanes cover different elements is kept as one array for each."""
+        apart = self.site.dimension(output) is None and self.lanes.dimension_in(self.site, output) is not None
+        return self.lanes.count if apart else 1
+
+    def kept_terms(self, output: Instruction) -> int:
+        """How many terms of each part are kept, to be added in one order on all devices. 0 if none."""
+        if output not in self.replicated or self.site.dimension(output) is not None:
+            return 0
+        terms = self.site.blocks * self.lanes.count // self.parts(output)
+        return terms if terms > 2 else 0  # a + b is b + a

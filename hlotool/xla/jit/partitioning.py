@@ -55,8 +55,12 @@ def partition(program: Program, mesh: Any) -> Partitioned:
     module = parse(proto_to_text(proto), program.name)
     # The proto doesn't count the devices, and a module with no sharded argument may not show them.
     module.attrs["num_partitions"] = str(program.devices)
-    arguments = [spec for one in native.spmd_parameters_shardings or () for spec in _specs(one, mesh)]
-    results = _specs(native.spmd_output_sharding, mesh)
+    shardings = [leaf for one in native.spmd_parameters_shardings or () for leaf in _leaves(one)]
+    # Newer XLA no longer notes them in the text. The passes need to know what is replicated.
+    for parameter, sharding in zip(module.entry.parameters, shardings, strict=True):
+        parameter.attrs.setdefault("sharding", str(sharding))
+    arguments = _specs(shardings, mesh)
+    results = _specs(_leaves(native.spmd_output_sharding), mesh)
     count = len(list(module.entry.root.shape.leaves()))
     # A tuple whose elements are all sharded alike may have one sharding.
     return Partitioned(module, tuple(arguments), tuple(results * count if len(results) == 1 else results))
@@ -74,14 +78,18 @@ def _dumped_module(folder: Path) -> bytes | None:
     return None
 
 
-def _specs(proto: Any, mesh: Any) -> list[Any]:
+def _leaves(proto: Any) -> list[Any]:
     sharding = _hlo.HloSharding.from_proto(proto)
+    # Newer XLA names mesh axes, which JAX's reader aborts on.
+    as_tiles = getattr(_hlo.HloSharding, "v3_to_v2_sharding", lambda same: same)
+    return [as_tiles(leaf) for leaf in sharding.tuple_elements() or [sharding]]
+
+
+def _specs(shardings: list[Any], mesh: Any) -> list[Any]:
     specs = []
-    for leaf in sharding.tuple_elements() or [sharding]:
-        # Newer XLA names mesh axes, which JAX's reader aborts on.
-        tiled = getattr(_hlo.HloSharding, "v3_to_v2_sharding", lambda same: same)(leaf)
+    for leaf in shardings:
         try:
-            specs += parse_flatten_op_sharding(tiled, mesh)
+            specs += parse_flatten_op_sharding(leaf, mesh)
         except Exception as error:  # JAX has a different one for each way in which they can disagree
             raise HloError(
                 f"hlotool.jit can't express the sharding {leaf} on the mesh {dict(mesh.shape)}",

@@ -1,0 +1,139 @@
+"""Which devices compute the very same matmul, and so must go on getting the same bits from it.
+
+A ring hands each device the terms of a sum in another order. Copies of a replicated value would then
+round differently, and devices could disagree on an argmax, a routing or the end of a loop.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from functools import reduce
+
+from hlotool.hlo import Computation, Instruction, Module, opcodes
+from hlotool.hlo.groups import Groups, device_groups, parse_groups
+from hlotool.hlo.stages import device_count
+from hlotool.passes.per_device import PerDevice
+
+_Value = int | tuple["_Value", ...]
+"""The number of a way to sort the devices into those that hold equal data. A tuple may have one each."""
+
+_ALL_EQUAL = 0
+_PARTLY_REPLICATED = re.compile(r"\{devices=\[([\d,]+)\](\S+) last_tile_dim_replicate")
+_SAME_FOR_THE_GROUP = ("all-gather", "all-reduce", "collective-broadcast")
+
+
+class Replication:
+    """Make it before any rewrite. It knows matmuls by name, so it serves for copies of the module too."""
+
+    def __init__(self, module: Module) -> None:
+        self._devices, self._per_device = range(device_count(module)), PerDevice(module)
+        self._sortings: list[tuple[int, ...]] = []
+        self._numbers: dict[tuple[int, ...], int] = {}
+        self._known: dict[Hashable, int] = {}
+        self._results: dict[Hashable, _Value] = {}
+        self._dots: dict[str, int] = {}
+        self._sorted_by(0 for _ in self._devices)
+        self._all_different = self._sorted_by(self._devices)
+        self._follow(module.entry, [self._argument(p) for p in module.entry.parameters])
+
+    def is_repeated(self, dot: Instruction, groups: Groups) -> bool:
+        """Whether two devices of one group get the same result."""
+        kinds = dict(enumerate(self._sortings[self._dots.get(dot.name, self._all_different)]))
+        return any(len(set(map(kinds.get, group))) < len(group) for group in groups)
+
+    def _sorted_by(self, keys: Iterable[Hashable]) -> int:
+        seen: dict[Hashable, int] = {}
+        sorting = tuple(seen.setdefault(key, len(seen)) for key in keys)
+        if sorting not in self._numbers:
+            self._numbers[sorting] = len(self._sortings)
+            self._sortings.append(sorting)
+        return self._numbers[sorting]
+
+    def _argument(self, parameter: Instruction) -> int:
+        """One that doesn't say how it is sharded counts as different on every device."""
+        sharding = parameter.attr("sharding") or ""
+        if sharding.startswith("{replicated"):
+            return _ALL_EQUAL
+        if not (match := _PARTLY_REPLICATED.match(sharding)):
+            return self._all_different
+        *tiles, copies = map(int, match[1].split(","))
+        order = match[2]
+        try:
+            (listed,) = parse_groups(
+                f"[1,{math.prod(tiles) * copies}]{order}" if order.startswith("<=") else f"{{{{{order}}}}}"
+            )
+        except (ValueError, IndexError):
+            return self._all_different
+        tile = {device: place // copies for place, device in enumerate(listed)}
+        return self._sorted_by(map(tile.get, self._devices))
+
+    def _follow(self, computation: Computation, arguments: Sequence[_Value]) -> _Value:
+        key = computation, *arguments
+        if key not in self._results:  # or each level of nested loops would double the work
+            values: dict[Instruction, _Value] = dict(zip(computation.parameters, arguments, strict=True))
+            for op in computation.instructions:
+                if op not in values:
+                    values[op] = self._result(op, [values[operand] for operand in op.operands])
+            self._results[key] = values[computation.root]
+        return self._results[key]
+
+    def _result(self, op: Instruction, operands: list[_Value]) -> _Value:
+        opcode = op.opcode
+        if opcode == "tuple":
+            return tuple(operands)
+        if opcode == "get-tuple-element":
+            return operands[0] if isinstance(operands[0], int) else operands[0][op.integer("index")]
+        if opcode in ("copy", "opt-barrier"):
+            return operands[0]
+        if opcode == "while":
+            state = operands[0]
+            while (after := self._both(state, self._follow(op.callee("body"), [state]))) != state:
+                state = after
+            return state
+        if opcode == "conditional":
+            branches = zip(op.callees, operands[1:], strict=True)
+            return reduce(self._both, (self._follow(c, [given]) for c, given in branches), operands[0])
+        if opcode in opcodes.COLLECTIVE:
+            if opcode in _SAME_FOR_THE_GROUP and op.shape.is_tuple:
+                return tuple(self._exchanged(op, self._flat(operand)) for operand in operands)
+            return self._exchanged(op, self._flat(tuple(operands)))
+        is_own = opcode in ("partition-id", "replica-id", "rng", "infeed", "recv")
+        value = self._all_different if is_own else self._flat(tuple(operands))
+        # An offset is made from the device's id, but is often the same along an axis of the mesh.
+        if value != _ALL_EQUAL and not op.shape.dims and (exact := self._per_device.values(op)):
+            return self._sorted_by(exact)
+        if opcode == "dot":
+            self._dots[op.name] = value
+        return value
+
+    def _exchanged(self, collective: Instruction, sent: int) -> int:
+        key = opcode, groups, _ = collective.opcode, device_groups(collective), sent
+        if key not in self._known:
+            kinds = dict(enumerate(self._sortings[sent]))
+            received: dict[int, Hashable] = {}
+            for group in groups:
+                if opcode == "collective-permute":
+                    received[group[1]] = kinds.get(group[0])
+                    continue
+                data, is_shared = tuple(map(kinds.get, group)), opcode in _SAME_FOR_THE_GROUP
+                received |= {device: (data, is_shared or -place) for place, device in enumerate(group)}
+            self._known[key] = self._sorted_by(map(received.get, self._devices))
+        return self._known[key]
+
+    def _flat(self, value: _Value) -> int:
+        return value if isinstance(value, int) else reduce(self._pair, map(self._flat, value), _ALL_EQUAL)
+
+    def _both(self, a: _Value, b: _Value) -> _Value:
+        """Two devices hold equal data if they do so in `a` and in `b`."""
+        if isinstance(a, tuple):
+            return tuple(self._both(x, b if isinstance(b, int) else b[n]) for n, x in enumerate(a))
+        return self._both(b, a) if isinstance(b, tuple) else self._pair(a, b)
+
+    def _pair(self, a: int, b: int) -> int:
+        if a == b or _ALL_EQUAL in (a, b):
+            return max(a, b)
+        if (a, b) not in self._known:
+            self._known[a, b] = self._sorted_by(zip(self._sortings[a], self._sortings[b], strict=True))
+        return self._known[a, b]
