@@ -15,6 +15,7 @@ from hlotool.api.modelling import ModelOptions, cost_model
 from hlotool.api.preparing import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import HloError, Module, verify
+from hlotool.hlo.late_binding import with_operands_bound
 from hlotool.passes.base import Pass
 from hlotool.passes.choosing import PassLike, choose_passes, name_of
 from hlotool.passes.manager import PassReport, run_pass
@@ -83,7 +84,8 @@ def _optimize(
     if not pipeline:
         return Optimization(module.copy())
     verify(module)
-    start, notes = partitioned(module)
+    given, notes = partitioned(module)
+    start = with_operands_bound(given)  # or no pass would see the collectives on SparseCore
     trials = _Trials(start, force, options)
     if options:
         trials.cost.machine  # noqa: B018 - a bad option is the user's fault, not that of the first pass to ask
@@ -91,7 +93,8 @@ def _optimize(
     if passes is None and not force:
         outcome, note = _never_worse(trials, pipeline, outcome)
         notes += note
-    result = outcome.module.copy() if outcome.module is module else outcome.module
+    result = given if outcome.module is start else outcome.module
+    result = result.copy() if result is module else result
     if not timed:
         return Optimization(result)
     seconds = trials.seconds(start), trials.seconds(outcome.module)

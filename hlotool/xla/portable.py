@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
 from hlotool.hlo.groups import device_groups, groups_text
+from hlotool.hlo.late_binding import with_operands_bound
 from hlotool.hlo.names import legal_name
 from hlotool.hlo.precision import in_reducer_types
 from hlotool.hlo.stages import device_count
@@ -26,7 +27,7 @@ def portable(module: Module, *, keep_structure: bool = False) -> Module:
 
     With `keep_structure`, asynchronous collectives stay. Only the CPU compiler takes those.
     """
-    module = module.copy()
+    module = with_operands_bound(module).copy()
     drop_control_edges(module)
     devices = _declare_devices(module)
     for instruction in list(module.instructions()):

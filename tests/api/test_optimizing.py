@@ -179,3 +179,27 @@ def test_an_estimate_gathers_in_bf16_what_the_mxu_would_round(precision, dtype):
         verify(ready)
         assert ready.find("dot")[0].operands[1].shape.dtype == dtype
         assert any("bf16" in note for note in notes) == (dtype == "bf16")
+
+
+def test_a_sparsecore_call_that_gets_its_operand_late_is_decomposed(assert_same_results):
+    gather = """gather {
+      shard = f32[4,8] parameter(0)
+      ROOT whole = f32[8,8] all-gather(shard), dimensions={0}, channel_id=1, replica_groups={{0,1}},
+        use_global_device_ids=true
+    }, execution_thread="sparsecore" """
+    module = module_of(
+        """x = f32[4,8] parameter(0)
+        w = f32[8,8] parameter(1)
+        s = ((), (), u32[]) custom-call-start(), async_execution_thread="sparsecore",
+          custom_call_target="any", called_computations={gather}
+        u = ((f32[4,8]), f32[8,8], u32[]) custom-call-update(s, x)
+        d = f32[8,8] custom-call-done(u)
+        ROOT y = f32[8,8] dot(d, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
+        gather,
+        devices=2,
+        header=", is_scheduled=true",
+    )
+    rings = hlotool.optimize(module, "decompose-collectives", force=True, chip="7x")
+    assert rings.find("collective-permute")
+    assert_same_results(module, rings)
+    assert str(hlotool.optimize(module, "dce", chip="7x")) == str(module)
