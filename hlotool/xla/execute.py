@@ -15,6 +15,7 @@ protect_process()
 
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
+from jaxlib import lapack  # noqa: E402
 
 # Round wherever the module says so: two modules are otherwise rounded in different places by luck.
 _EXACT = {"xla_allow_excess_precision": False}
@@ -46,6 +47,11 @@ class Executable:
                 f"{module.name} needs {count} devices, and this process has {len(available)}",
                 hint=f"Set JAX_NUM_CPU_DEVICES={count} before JAX starts.",
             )
+        if any(
+            call.string("custom_call_target").startswith("lapack_") for call in module.find("custom-call")
+        ):
+            # JAX loads the library when it lowers a routine, any one. Without that, XLA crashes.
+            lapack.prepare_lapack_call("potrf_ffi", np.dtype("f4"))
         mesh = jax.sharding.Mesh(np.array(available[:count]), ("device",))
         by_device = jax.sharding.PartitionSpec("device")
         sharding = jax.sharding.NamedSharding(mesh, by_device)

@@ -1,5 +1,6 @@
 """The comparison must pass right rewrites, fail planted wrong ones, and never pass what it didn't see."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -274,3 +275,31 @@ def test_a_flag_and_a_counter_take_each_of_their_first_branches(seed):
     inputs = Inputs(portable(parse(module(body, header="", callees=branches))))
     for number in (0, 1):
         assert {int(inputs.draw(trial, seed)[number][0]) for trial in TRIALS} >= {0, 1}
+
+
+@pytest.mark.parametrize(("second_half", "status"), [("y1", "equal"), ("y0", "different")])
+def test_a_truncation_that_rounding_tips_hides_no_fault_and_is_none(compare_results, second_half, status):
+    """The largest of a row, over itself and times 127, may come out as 126.99999999999999."""
+    quantize = """
+      size = T[8,32] abs(g)
+      top = T[8] reduce(size, T[] constant(0)), dimensions={1}, to_apply=largest
+      full = T[8] broadcast(T[] constant(127)), dimensions={}
+      scale = T[8,32] broadcast(T[8] divide(full, top)), dimensions={0}
+      ROOT q = s8[8,32] convert(T[8,32] multiply(g, scale))"""
+    largest = "largest { a = T[] parameter(0)  b = T[] parameter(1)  ROOT m = T[] maximum(a, b) }"
+    start = "x = T[8,64] parameter(0)\ny = T[64,32] parameter(1)\n"
+    whole = f"g = T[8,32] dot(x, y), {MATMUL}"
+    halves = f"""x0 = T[8,32] slice(x), slice={{[0:8], [0:32]}}
+      x1 = T[8,32] slice(x), slice={{[0:8], [32:64]}}
+      y0 = T[32,32] slice(y), slice={{[0:32], [0:32]}}
+      y1 = T[32,32] slice(y), slice={{[32:64], [0:32]}}
+      g0 = T[8,32] dot(x0, y0), {MATMUL}
+      g1 = T[8,32] dot(x1, {second_half}), {MATMUL}
+      g = T[8,32] add(g1, g0)"""
+    before, after = (module(start + product + quantize, callees=largest) for product in (whole, halves))
+    assert compare_results(before, after).status == status
+
+
+def test_a_library_routine_runs_in_a_process_that_never_lowered_one():
+    text = jax.jit(lambda x: jax.numpy.linalg.cholesky(x @ x.T)).lower(np.eye(4)).as_text("hlo")
+    assert hlotool.check_equivalence(text, text).status == "equal"

@@ -21,6 +21,7 @@ from hlotool.hlo import Instruction, Module
 from hlotool.hlo.attributes import constant_values
 from hlotool.hlo.shape import is_float
 from hlotool.xla.checking.inputs import LAST_RESORTS, TRIALS, Inputs
+from hlotool.xla.checking.jitter import jittered
 from hlotool.xla.checking.obstacles import obstacle, replace_markers
 from hlotool.xla.checking.origins import Origins
 from hlotool.xla.checking.verdict import Equivalence
@@ -34,6 +35,9 @@ _F64_TOLERANCE = 1e-9
 _F64_SHARE_OF_NOISE = 1e-6
 _ROUNDING_GROWTH = 8  # times the first module's error
 _ROUNDING_FLOOR = 4  # times the gap between neighbouring numbers of the result's type
+_JITTERED_RUNS, _RUNS_TO_SEE_ANY = 32, 3
+_LEAST_JUMP = 0.01  # of the difference that it is to explain
+_MOST_UNSTEADY = 0.1  # of a result's elements. With more, what agreed says too little
 
 
 class _Side:
@@ -55,6 +59,10 @@ class _Side:
     @cached_property
     def wide(self) -> Executable:
         return Executable(widened(self.module))
+
+    @cached_property
+    def jittered(self) -> Executable:
+        return Executable(jittered(widened(self.module)))
 
     @cached_property
     def native(self) -> Executable:
@@ -114,11 +122,32 @@ class _Comparison:
                 rounded = rounded or self._first.native(arguments)
                 noise = _F64_SHARE_OF_NOISE * _largest(_numbers(rounded[number]) - _numbers(want))
                 if (wrong := _mismatches(want, got, self._tolerance, noise)).any():
-                    return f"{self._first.describe(number)} {_describe_mismatch(want, got, wrong)}"
+                    unsteady = self._hang_on_rounding(arguments, number, want, got, wrong)
+                    if (wrong := wrong & ~unsteady).any():
+                        return f"{self._first.describe(number)} {_describe_mismatch(want, got, wrong)}"
+                    if unsteady.mean() > _MOST_UNSTEADY:
+                        if number in self._uninformed:
+                            self._uninformed[number] = "decided by rounding"
+                        continue
             self._note_information(number, want)
         errors = list(map(_relative_error, expected, self._second.native(arguments)))
         self._errors.append((arguments, expected, errors))
         return None
+
+    def _hang_on_rounding(self, arguments: list[Any], number: int, want: Any, got: Any, wrong: Any) -> Any:
+        """The elements of a result that the first module itself changes, given noise in its last digits."""
+        unsteady = np.zeros_like(wrong)
+        # Noise moves what cancels to zero by much of its own size, which excuses no large error there.
+        least = _LEAST_JUMP * np.abs(_numbers(got) - _numbers(want))
+        for seed in range(_JITTERED_RUNS):
+            seeds = np.full(self._first.module.num_partitions, float(seed))
+            moved = self._first.jittered([*arguments, seeds])[number]
+            is_far = np.abs(_numbers(moved) - _numbers(want)) >= least
+            unsteady |= is_far & _mismatches(want, moved, self._tolerance)
+            is_steady = seed >= _RUNS_TO_SEE_ANY and not unsteady.any()
+            if is_steady or not (wrong & ~unsteady).any():
+                break
+        return unsteady
 
     def _note_information(self, number: int, values: Any) -> None:
         values = _numbers(values)
