@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from hlotool.hlo import HloError, Module, opcodes
 from hlotool.passes.base import Pass, PassContext
+from hlotool.passes.cleanup.traffic import shrink_collectives
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.profit import Choice, Chooser
 from hlotool.passes.overdecompose.regions import find_regions
@@ -41,6 +42,7 @@ class OverDecompose(Pass):
             )
 
     def run(self, module: Module, context: PassContext) -> None:
+        shrink_collectives(module)  # XLA would, but can't once barriers stand between the chunks
         # Loop bodies come first, so that the code around a loop is judged with the loop as it will be.
         for computation in reversed(module.control_computations()):
             if not computation.find(*opcodes.COLLECTIVE):

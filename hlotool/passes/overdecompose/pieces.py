@@ -18,13 +18,16 @@ def cut(value: Instruction, split: Split, chunks: int) -> list[Instruction]:
     d = split.dimension
     bounds, shapes = split.bounds(value.shape.dims[d], chunks), split.shapes(value.shape, chunks)
     if is_remade(value, split):
-        return [_remake(b, value, d, start, shape) for (start, _), shape in zip(bounds, shapes, strict=True)]
+        columns = [_apart(operand, chunks) for operand in value.operands]
+        return [
+            _remake(b, value, [column[chunk] for column in columns], d, bounds[chunk][0], shapes[chunk])
+            for chunk in range(chunks)
+        ]
     if split.blocks == 1:
-        return [b.slice(value, d, *bound) for bound in bounds]
-    blocks = _in_blocks(b, value, split)
+        return [b.slice(name, d, *bound) for name, bound in zip(_apart(value, chunks), bounds, strict=True)]
     return [
-        b.reshape(b.slice(blocks, d + 1, *bound), shape.dims)
-        for bound, shape in zip(bounds, shapes, strict=True)
+        b.reshape(b.slice(_in_blocks(b, name, split), d + 1, *bound), shape.dims)
+        for name, bound, shape in zip(_apart(value, chunks), bounds, shapes, strict=True)
     ]
 
 
@@ -53,8 +56,10 @@ def copy_for_chunk(b: Builder, op: Instruction, operands: Sequence[Instruction],
     return copy
 
 
-def _remake(b: Builder, value: Instruction, dimension: int, start: int, shape: Shape) -> Instruction:
-    copy = copy_for_chunk(b, value, value.operands, shape)
+def _remake(
+    b: Builder, value: Instruction, operands: list[Instruction], dimension: int, start: int, shape: Shape
+) -> Instruction:
+    copy = copy_for_chunk(b, value, operands, shape)
     counts_rows = value.opcode == "iota" and value.integer("iota_dimension") == dimension
     return b.op("add", copy, b.full(shape, start)) if counts_rows and start else copy
 
@@ -62,3 +67,14 @@ def _remake(b: Builder, value: Instruction, dimension: int, start: int, shape: S
 def _in_blocks(b: Builder, value: Instruction, split: Split) -> Instruction:
     dims, d = value.shape.dims, split.dimension
     return b.reshape(value, (*dims[:d], split.blocks, dims[d] // split.blocks, *dims[d + 1 :]))
+
+
+def _apart(value: Instruction, chunks: int) -> list[Instruction]:
+    """A name for each chunk to read it by. XLA fuses loops that read one array, and they would then wait
+    for each other. Each barrier holds the last, since equal ones could be merged."""
+    if not value.shape.dims or value.opcode in ("broadcast", "constant", "iota"):
+        return [value] * chunks
+    b, names = Builder(value.computation, like=value), [value]
+    while len(names) < chunks:
+        names.append(b.op("opt-barrier", names[-1], name="apart"))
+    return names

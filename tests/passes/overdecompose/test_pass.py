@@ -103,7 +103,7 @@ def test_splits_inside_scanned_layers_but_not_their_stacked_activations(sample):
     before = sample("transformer_tensor_parallel")
     after, _ = run(before, OverDecompose(chunks=2))
     bodies = [loop.callee("body") for loop in after.find("while")]
-    assert [len(body.find("all-reduce")) for body in bodies] == [2 * 2, 5 * 2]
+    assert [len(body.find("all-reduce")) for body in bodies] == [2 * 2, 3 * 2]  # q, k and v share one
     assert not [op for body in bodies for op in body.find("slice") if op.shape.dims[:1] == (3,)]
 
 
@@ -153,3 +153,9 @@ def test_declines_where_it_does_not_pay(name, stage, machine, reason, sample):
 def test_refuses_a_count_that_makes_no_sense(chunks):
     with pytest.raises(hlotool.HloError, match="can't split work into"):
         OverDecompose(chunks=chunks)
+
+
+def test_no_two_chunks_slice_one_array_which_xla_would_fuse_into_one_loop(sample):
+    after, _ = run(sample("ffn_tensor_parallel"), OverDecompose(chunks=4))
+    sources = [each.operands[0] for each in after.find("slice")]
+    assert len(set(sources)) == len(sources) >= 4
