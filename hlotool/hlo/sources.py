@@ -47,6 +47,18 @@ def op_name(instruction: Instruction) -> str:
     return metadata(instruction).get("op_name", "")
 
 
+def inlined_metadata(member: Instruction, call: Instruction) -> str | None:
+    """The metadata of `member` once it stands in the place of `call`. JAX names it relative to the call."""
+    own, outer = (dict(_FIELD.findall(each.attr("metadata") or "")) for each in (member, call))
+    prefix, name = (fields.get("op_name", '""')[1:-1] for fields in (outer, own))
+    if not prefix or name.startswith(prefix):
+        return member.attr("metadata")
+    if "stack_frame_id" not in own and "source_file" not in own:
+        own = outer | own
+    own["op_name"] = f'"{prefix}/{name}"' if name else f'"{prefix}"'
+    return "{" + " ".join(f"{key}={value}" for key, value in own.items()) + "}"
+
+
 def source_location(instruction: Instruction) -> SourceLocation | None:
     """The innermost line that isn't in JAX or a neural-network library, else the innermost."""
     fields = metadata(instruction)

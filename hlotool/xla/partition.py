@@ -22,6 +22,7 @@ _PLACEHOLDER_AFTERWARDS = re.compile(r'custom-call\(\), custom_call_target="hlot
 _RESULT_SHARDING = re.compile(
     r"( (?:reshape|tuple|get-tuple-element)\(.*?), sharding=\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 )
+_OLD_STYLE_CONSTRAINT = re.compile(r'(custom_call_target="Sharding"), sharding=\{replicated\}')
 # The third way to write shardings, after GSPMD's device lists and Shardy's notes. XLA must be told of it.
 _NAMED_AXES = re.compile(r"sharding=\{+(?:maximal_)?mesh\[")
 
@@ -34,6 +35,8 @@ def partition(text: str, devices: int, *, timeout: float | None = 600) -> str:
     named_axes = _NAMED_AXES.search(text) is not None
     if shardy and "xla.sdy.FuncResultSharding" in text:
         text = _RESULT_SHARDING.sub(r"\1", text)
+    if shardy:  # a partly manual shard_map has these as well
+        text = _OLD_STYLE_CONSTRAINT.sub(r"\1", text)
     with watch_partitioner(devices) as watch:
         run_in_child(
             "hlotool.xla.compiler:partition_text",

@@ -77,3 +77,16 @@ def test_a_failure_says_how_to_dump_the_module_partitioned():
 def test_the_parent_needs_no_jax():
     code = "import sys, hlotool.xla.partition, hlotool.api.dumping; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_partly_manual_shard_map():
+    import jax
+
+    mesh = jax.sharding.AbstractMesh((2, 2), ("p", "t"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    rows = jax.P("p")
+    double = jax.shard_map(
+        lambda x: x * 2, mesh=mesh, in_specs=rows, out_specs=rows, axis_names={"p"}, check_vma=False
+    )
+    x = jax.ShapeDtypeStruct((8, 4), "float32", sharding=jax.NamedSharding(mesh, rows))
+    text = jax.jit(double).trace(x).lower(lowering_platforms=("cpu",)).as_text("hlo")
+    assert re.search(r"f32\[4,4\]\S* multiply", partition(text, 4))

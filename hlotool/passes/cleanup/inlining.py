@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from hlotool.hlo import Builder, Computation, Instruction, Module
 from hlotool.hlo.shape import is_float
+from hlotool.hlo.sources import inlined_metadata
 from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.effects import main_computations, ordered_by_hand
 from hlotool.passes.copies import caller_counts, renew_channel
@@ -131,6 +132,8 @@ class Inliner:
             copy = copies[member] = builder.clone(member, [copies[operand] for operand in member.operands])
             order.append(copy)
             copy.line, copy.column = member.line, member.column
+            if caller.opcode == "call" and (metadata := inlined_metadata(member, caller)):
+                copy.attrs["metadata"] = metadata
             if member.control_predecessors:
                 copy.set_control_predecessors(copies[other] for other in member.control_predecessors)
             if is_shared:

@@ -1,6 +1,7 @@
 import pytest
 
 import hlotool
+from hlotool.hlo.sources import op_name, source_location
 from tests.fixtures.texts import MATMUL, module_of, opcodes_in, rewritten
 
 SUM = "channel_id={}, replica_groups={{{{0,1}}}}, use_global_device_ids=true, to_apply=sum"
@@ -96,6 +97,23 @@ def test_a_call_with_a_meaning_stays(attributes, reason):
     result, reasons = rewritten(module, "inline")
     assert opcodes_in(result.entry) == {"call": 1}
     assert reason in reasons
+
+
+def test_what_is_inlined_takes_its_callers_scope_and_line():
+    module = module_of(
+        """x = f32[8] parameter(0)
+        ROOT r = f32[8] call(x), to_apply=f, metadata={op_name="jit(f)/transpose(g)" source_file="a.py" source_line=3}""",
+        """f {
+            p = f32[8] parameter(0)
+            t = f32[8] tanh(p), metadata={op_name="tanh" source_file="b.py" source_line=7}
+            ROOT n = f32[8] negate(t), metadata={op_name="neg"}
+        }""",
+    )
+    inlined = rewritten(module, "inline")[0].find("tanh", "negate")
+    assert [(op_name(i), str(source_location(i))) for i in inlined] == [
+        ("jit(f)/transpose(g)/tanh", "b.py:7"),
+        ("jit(f)/transpose(g)/neg", "a.py:3"),
+    ]
 
 
 def test_calls_that_double_at_every_level_stop_being_inlined(monkeypatch):
