@@ -15,6 +15,7 @@ from pathlib import Path
 from scipy.stats import kendalltau
 
 import hlotool
+from hlotool.advice.plan.ranking import NO_RINGS_FLAG
 from hlotool.advice.plan.search import dump_name
 from hlotool.api.planning import Builder, hlo_text
 from hlotool.costmodel.machine import resolve_machine
@@ -121,7 +122,7 @@ def behaviour(arguments):
     verdict("It lands on the die-to-die link", all(landed))
 
 
-def automatic(mesh):
+def automatic(mesh, rings=True):
     """Twelve scanned feed-forward layers, whose collectives are the partitioner's choice."""
     import jax
     from common import array, constrain, mean_square, sgd_step
@@ -136,17 +137,25 @@ def automatic(mesh):
     x = array(mesh, (16384, 2048), "bfloat16", ("data", "fsdp"))
     up = array(mesh, (12, 2048, 8192), "bfloat16", None, "fsdp", "tensor")
     down = array(mesh, (12, 8192, 2048), "bfloat16", None, "tensor", "fsdp")
-    return sgd_step(loss, (up, down)), ((up, down), x), x.shape[0]
+    step = sgd_step(loss, (up, down))
+    if not rings:
+        flag, _, value = NO_RINGS_FLAG.partition("=")
+        options = {"out_shardings": ((up.sharding, down.sharding), None), "donate_argnums": 0}
+        step = jax.jit(step, compiler_options={flag: int(value)}, **options)
+    return step, ((up, down), x), x.shape[0]
 
 
 def agreement(arguments):
     sys.path.append(str(SAMPLES))
-    compare(
-        "400M feed-forward partitioned by XLA, v5e 4x4",
-        functools.partial(hlotool.plan, automatic, chip="v5e", topology="4x4"),
-        {"data": [1, 2], "fsdp": None, "tensor": [1, 2, 4, 8]},
-        arguments.cache / "automatic",
-    )
+    for rings in (True, False):
+        compare(
+            "400M feed-forward partitioned by XLA, v5e 4x4" + ("" if rings else ", without XLA's rings"),
+            functools.partial(
+                hlotool.plan, functools.partial(automatic, rings=rings), chip="v5e", topology="4x4"
+            ),
+            {"data": [1, 2], "fsdp": None, "tensor": [1, 2, 4, 8]},
+            arguments.cache / ("automatic" if rings else "no-rings"),
+        )
     compare(
         "1B under shard_map, v5p 2x2x4",
         functools.partial(search, model="1b", sequence=2048, batch=32, chip="v5p", topology="2x2x4"),

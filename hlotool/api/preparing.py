@@ -9,6 +9,7 @@ from hlotool.hlo.gc_pause import gc_paused
 from hlotool.passes.base import PassContext
 from hlotool.passes.imitation import imitate_compiler, imitate_precision
 from hlotool.passes.schedule import Schedule
+from hlotool.passes.whole_reductions import reduce_whole_arrays
 
 
 def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Module, list[str]]:
@@ -29,7 +30,7 @@ def prepare(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
             )
             notes += imitate_compiler(ready, context)
         elif is_ours:  # the compiler has yet to choose its types, as it had for the module that it came from
-            notes += imitate_precision(ready)
+            notes += imitate_precision(ready) + reduce_whole_arrays(ready, cost.machine)
             if not ready.find("fusion") and ready.find(*opcodes.ELEMENTWISE):
                 notes.append(
                     "The module was scheduled but never fused, so each op goes through HBM by itself."

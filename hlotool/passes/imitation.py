@@ -13,6 +13,7 @@ from hlotool.passes.fusion import Fusion
 from hlotool.passes.narrowing import narrow_matmul_operands
 from hlotool.passes.offloading import offload_to_host
 from hlotool.passes.schedule import Schedule
+from hlotool.passes.whole_reductions import reduce_whole_arrays
 
 
 def imitate_compiler(module: Module, context: PassContext) -> list[str]:
@@ -24,6 +25,7 @@ def imitate_compiler(module: Module, context: PassContext) -> list[str]:
             f"The dump leaves out the offsets of the slices after {len(assumed)} all-reduces, such as "
             f"{assumed[0]}. They are assumed to be in device order, which makes each a reduce-scatter."
         )
+    notes += reduce_whole_arrays(module, context.machine)
     notes += offload_to_host(module)
     Fusion(cleanup=False, like_xla=True).run(module, context)
     notes += imitate_precision(module)

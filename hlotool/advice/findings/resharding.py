@@ -11,6 +11,7 @@ from hlotool.advice.wording import rounded
 from hlotool.costmodel.cost import Transfer
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import opcodes
+from hlotool.passes.whole_reductions import cannot_scatter
 
 _NEGLIGIBLE_SHARE = 1e-4
 _LARGE_SHARE_OF_PEAK = 0.05
@@ -77,19 +78,19 @@ def _sliced_all_reduce(step: Step, op: OpEstimate, transfer: Transfer, slicing: 
         op.instruction,
         f"{op.name} gives every device all {rounded(transfer.size_bytes)} of a sum, of which "
         f"{slicing.holder.name} keeps {rounded(slicing.kept_bytes)}: a reduce-scatter would do",
-        _scatter_remedy(step),
+        _scatter_remedy(step, op),
         step.claim_each_run(op, saved),
         others=(slicing.holder,),
     )
 
 
-def _scatter_remedy(step: Step) -> str:
-    if step.estimate.stage != "compiled":
+def _scatter_remedy(step: Step, op: OpEstimate) -> str:
+    if step.estimate.stage != "compiled" and not cannot_scatter(op.instruction, step.machine):
         return _SCATTER_THE_SUM
-    # The compiler has seen the slice, so a sharding constraint would tell it nothing new.
+    # The compiler sees the slice, so a sharding constraint would tell it nothing new.
     flag = f"set {SCATTER_OVER_SEVERAL_AXES}, " if step.machine.chip.sparsecore_collectives else ""
     return (
-        f"The compiler didn't join the two, as it often doesn't over several torus axes: {flag}shard over "
+        f"The compiler often doesn't join the two over several torus axes: {flag}shard over "
         "one axis, or call jax.lax.psum_scatter for each in turn. Then compile again to check."
     )
 

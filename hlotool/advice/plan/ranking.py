@@ -22,6 +22,7 @@ _OTHER_OPS = "vector and HBM-bound ops"
 _SECOND_CAUSE = 0.4  # of the first, to be worth naming
 _MORE_FLOPS = 1.02
 _SAME = 1.0005
+NO_RINGS_FLAG = "xla_jf_spmd_threshold_for_windowed_einsum_mib=1000000"
 _MEMORY_DOUBT = 0.15
 
 
@@ -76,7 +77,8 @@ def notes(
         if partitioner == "cpu":
             yield (
                 "XLA's CPU partitioner was used. The TPU's turns some sharded matmuls into rings of "
-                "permutes, which can change the order: check with --partitioner tpu or --compile."
+                "permutes, which can change the order: check with --partitioner tpu or --compile, or run "
+                f"with --{NO_RINGS_FLAG}, which keeps the program as planned."
             )
     yield from best.assumptions
 
