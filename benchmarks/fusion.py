@@ -72,18 +72,19 @@ def _only_moves(copy: hlotool.Instruction) -> bool:
 def fusion_row(case: Case) -> str:
     module, compiled = hlotool.load(case.partitioned), hlotool.load(case.compiled)
     plain = hlotool.estimate(hlotool.optimize(module, "cleanup"), as_is=True, **case.options)
-    fused = hlotool.estimate(hlotool.optimize(module, "fusion", **case.options), as_is=True, **case.options)
+    after = hlotool.optimize(module, "fusion", **case.options)
+    fused = hlotool.estimate(after, as_is=True, **case.options)
     ours = hlotool.estimate(module, **case.options)
     twin = hlotool.estimate(compiled, **case.options)
     # With no VMEM beyond the scoped limit, neither side can hold an operand there.
     chip = replace(ours.machine.chip, core_vmem_bytes=ours.machine.vmem_limit)
-    bare = [hlotool.estimate(m, **(case.options | {"chip": chip})) for m in (module, fusions_only(compiled))]
+    bare = [hlotool.estimate(m, **(case.options | {"chip": chip})) for m in (after, fusions_only(compiled))]
     busy = [each.step_seconds - each.exposed_collective_seconds for each in (plain, fused)]
     ratios = [
         plain.step_seconds / fused.step_seconds,
         busy[0] / busy[1],
         bare[0].hbm_bytes / bare[1].hbm_bytes,
-        ours.hbm_bytes / twin.hbm_bytes,
+        hlotool.estimate(after, **case.options).hbm_bytes / twin.hbm_bytes,
         ours.step_seconds / twin.step_seconds,
     ]
     measured = f"{ours.step_seconds / case.measured:.2f}" if case.measured else ""

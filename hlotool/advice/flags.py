@@ -5,11 +5,11 @@ from __future__ import annotations
 from hlotool.costmodel.chip import Chip
 from hlotool.xla.target import FUSES_SAFELY, VMEM_LIMIT_FLAG, flags_for_collectives
 
-SCATTER_OVER_SEVERAL_AXES = "--xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter=true"
 OVERLAP_BETWEEN_SLICES = "--xla_tpu_enable_data_parallel_all_reduce_opt=true"
 
 _FUSE = "--xla_tpu_enable_async_collective_fusion_fuse"
 _OFFLOAD = "--xla_tpu_enable_sparse_core_collective_offload"
+SCATTER_OVER_SEVERAL_AXES = f"{_OFFLOAD}_reduce_scatter=true {_OFFLOAD}_nd_reduce_scatter=true"
 _ASYNCHRONOUS = {
     "all-to-all": "--xla_tpu_enable_async_all_to_all=true",
     "collective-permute": "--xla_enable_async_collective_permute=true",
@@ -21,8 +21,8 @@ _ASYNCHRONOUS_BY_DRIVER = {
         "all-reduce": f"{_FUSE}_all_reduce=true --xla_enable_async_all_reduce=true",
     },
     "sparsecore": {
-        "all-gather": f"{_OFFLOAD}_all_gather=true --xla_enable_async_all_gather=true",
-        "reduce-scatter": f"{_OFFLOAD}_reduce_scatter=true",
+        "all-gather": " ".join(f"{_OFFLOAD}_{axes}all_gather=true" for axes in ("", "2d_", "3d_")),
+        "reduce-scatter": SCATTER_OVER_SEVERAL_AXES,
         "all-reduce": f"{_OFFLOAD}_all_reduce=true",
     },
 }

@@ -36,12 +36,16 @@ _FUSED = {_FUSION: True} | {f"{_FUSION}_fuse_{kind}": True for kind in _KINDS}
 # Only what has been made asynchronous can be fused.
 _ASYNCHRONOUS = {"xla_enable_async_all_gather": True, "xla_enable_async_all_reduce": True}
 _OFFLOADED = {f"{_OFFLOAD}_{kind}": True for kind in _KINDS}
+# Without these, only what goes along one axis of the torus is offloaded.
+_OVER_SEVERAL_AXES = {
+    f"{_OFFLOAD}_{kind}": True for kind in ("2d_all_gather", "3d_all_gather", "nd_reduce_scatter")
+}
 
 # A collective is fused or offloaded, never both. `coprocessor` is only modelled: no flag asks for it.
 COLLECTIVE_FLAGS: dict[str, dict[str, Any]] = {
     "blocking": dict.fromkeys([*_FUSED, *_OFFLOADED, "xla_enable_async_collective_permute"], False),
     "fused": _FUSED | _ASYNCHRONOUS | dict.fromkeys(_OFFLOADED, False) | {f"{_FUSION}_multiple_steps": True},
-    "sparsecore": dict.fromkeys(_FUSED, False) | _OFFLOADED,
+    "sparsecore": dict.fromkeys(_FUSED, False) | _OFFLOADED | _OVER_SEVERAL_AXES,
 }
 VMEM_LIMIT_FLAG = "xla_tpu_scoped_vmem_limit_kib"
 FUSES_SAFELY = "v5e"

@@ -84,6 +84,20 @@ def test_one_device_needs_no_partitioner_of_the_tpus():
     assert re.search(r"bf16\[1024,1024\]\S* dot\(", text)
 
 
+@pytest.mark.tpu
+def test_offload_covers_a_gather_over_several_axes():
+    mesh = jax.sharding.AbstractMesh((8,), ("x",))
+    rows = jax.ShapeDtypeStruct((2048, 1024), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P("x")))
+    gather = jax.shard_map(
+        lambda x: jax.lax.all_gather(x, "x", tiled=True), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")
+    )
+    text = hlotool.dump(
+        gather, rows, stage="compiled", chip="v5p", topology="2x2x2", collectives="sparsecore"
+    )
+    ops = hlotool.estimate(hlotool.parse(text)).ops
+    assert [op.cost.transfer.driver for op in ops if op.resource == "ici"] == ["sparsecore"]
+
+
 def test_machine_options_become_compiler_flags(monkeypatch):
     flags = {}
     monkeypatch.setattr(environment, "has_libtpu", lambda: True)
