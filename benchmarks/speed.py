@@ -1,10 +1,13 @@
 """Parsing and analysis speed beside XLA's C++ parser, and how both scale. See docs/speed.md."""
 
 import argparse
+import cProfile
 import gc
 import json
 import lzma
 import os
+import pstats
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -111,17 +114,36 @@ ENTRY e {{ x = {array} parameter(0) z = s32[] constant(0) s = {state} tuple(z, x
 """
 
 
-def scaling():
-    def seconds(text):
-        return best_seconds(lambda: hlotool.estimate(hlotool.parse(text)).to_dict(), repeats=3)
+def _analyze(text):
+    return hlotool.estimate(hlotool.parse(text)).to_dict()
 
-    base = seconds(layers(2000))
-    print("| parse and estimate, against 6,000 instructions, 10 trips and 8 devices | time |\n|---|---|")
-    print(f"| 10 times the instructions | {seconds(layers(20_000)) / base:.1f}x |")
-    print(f"| 1,000,000 trips | {seconds(layers(2000, trips=10**6)) / base:.2f}x |")
-    print(f"| 8,192 devices | {seconds(layers(2000, devices=8192)) / base:.2f}x |")
-    raw = [seconds(layers(count, scheduled=False)) for count in (500, 5000)]
-    print(f"| 10 times the instructions (from 1,500), to be fused and scheduled | {raw[1] / raw[0]:.1f}x |")
+
+def _calls(text):
+    profile = cProfile.Profile()
+    profile.runcall(_analyze, text)
+    return pstats.Stats(profile).total_calls
+
+
+def _ratios(text, base):
+    """Time, in turns of about equal length so that drift meets both; and function calls."""
+    repeats = round(len(text) / len(base))
+
+    def seconds(each):
+        return best_seconds(lambda: _analyze(each), 1)
+
+    turns = [seconds(text) / statistics.mean(seconds(base) for _ in range(repeats)) for _ in range(REPEATS)]
+    return f"{statistics.median(turns):.1f}x | {_calls(text) / _calls(base):.1f}x"
+
+
+def scaling():
+    base = layers(2000)
+    print("| parse and estimate, against 6,000 instructions, 10 trips and 8 devices | time | calls |")
+    print("|---|---|---|")
+    print(f"| 10 times the instructions | {_ratios(layers(20_000), base)} |")
+    print(f"| 1,000,000 trips | {_ratios(layers(2000, trips=10**6), base)} |")
+    print(f"| 8,192 devices | {_ratios(layers(2000, devices=8192), base)} |")
+    raw = _ratios(*(layers(count, scheduled=False) for count in (5000, 500)))
+    print(f"| 10 times the instructions (from 1,500), to be fused and scheduled | {raw} |")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -72,6 +73,9 @@ def command(
     else:
         text = estimate_text(result, findings(result), top=top, full=full, **terminal_style(output))
     write_result(text, output)
+    # This moves all objects to the oldest generation, which spares a collection just before the exit.
+    gc.freeze()
+    gc.unfreeze()
     enforce(budget, result)
 
 
