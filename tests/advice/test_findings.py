@@ -65,6 +65,24 @@ def test_a_reported_fault_comes_first_with_its_figures(name, faults, cli):
     assert [phrase for phrase in (instruction, *phrases) if phrase not in report] == []
 
 
+def test_the_figures_that_findings_round_are_right_to_the_byte(faults):
+    def ops_of(name):
+        result = hlotool.estimate(hlotool.load(faults / f"{name}.hlo"), chip="v5e")
+        return {op.name: op for op in result.ops}
+
+    remat = ops_of("involuntary_remat")["all-gather.6"]
+    assert remat.cost.transfer.size_bytes == 8_388_608
+    assert remat.instruction.operands[0].shape.unpadded_bytes == 2_097_152
+    exposed = ops_of("exposed_all_gather")
+    assert exposed["all-gather.6"].cost.transfer.size_bytes == 16_777_216
+    assert exposed["fusion"].cost.matmul_flops == 34_359_738_368
+    assert ops_of("surprise_all_gather")["all-gather.6"].cost.transfer.size_bytes == 4_096
+    padded = {i.name: i.shape for i in hlotool.load(faults / "padding_blowup.hlo").instructions()}
+    assert (padded["rows"].size_bytes, padded["rows"].unpadded_bytes) == (536_870_912, 12_582_912)
+    assert padded["points"].size_bytes == 16_777_216
+    assert (padded["h"].size_bytes, padded["h"].unpadded_bytes) == (1_048_576, 262_144)
+
+
 def test_a_kernel_fits_under_the_limit_that_is_advised(faults):
     module = hlotool.load(faults / "scoped_vmem_oom.pre.hlo")
     (finding,) = of_kind(hlotool.estimate(module, chip="v5e"), "out-of-vmem")
