@@ -31,25 +31,20 @@ print(int(peak.split()[1]) * 1024, file=sys.stderr)
 """
 
 
-def best_seconds(work, repeats=REPEATS):
-    times = []
-    for _ in range(repeats):
-        # Each run starts as a new process would, with no shape remembered.
-        for cached in (shape.shape_from_text, shape._array, shape._dimensions, shape._layout):
-            cached.cache_clear()
-        gc.collect()
-        start = time.perf_counter()
-        kept = work()
-        times.append(time.perf_counter() - start)
-        del kept
-    return min(times)
+def seconds(work):
+    # Each run starts as a new process would, with no shape remembered.
+    for cached in (shape.shape_from_text, shape._array, shape._dimensions, shape._layout):
+        cached.cache_clear()
+    gc.collect()
+    start = time.perf_counter()
+    _kept = work()  # so that freeing it isn't timed
+    return time.perf_counter() - start
 
 
 def side_by_side(ours, text):
     """The best times of `ours` and of XLA's parser, taken in turns so that both meet the same machine."""
     turns = [
-        [best_seconds(work, 1) for work in (ours, lambda: _hlo.hlo_module_from_text(text))]
-        for _ in range(REPEATS)
+        [seconds(work) for work in (ours, lambda: _hlo.hlo_module_from_text(text))] for _ in range(REPEATS)
     ]
     return map(min, zip(*turns, strict=True))
 
@@ -128,10 +123,10 @@ def _ratios(text, base):
     """Time, in turns of about equal length so that drift meets both; and function calls."""
     repeats = round(len(text) / len(base))
 
-    def seconds(each):
-        return best_seconds(lambda: _analyze(each), 1)
+    def timed(each):
+        return seconds(lambda: _analyze(each))
 
-    turns = [seconds(text) / statistics.mean(seconds(base) for _ in range(repeats)) for _ in range(REPEATS)]
+    turns = [timed(text) / statistics.mean(timed(base) for _ in range(repeats)) for _ in range(REPEATS)]
     return f"{statistics.median(turns):.1f}x | {_calls(text) / _calls(base):.1f}x"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from hlotool.costmodel.mxu import Matmul, dot_matmul, matmul_of
 from hlotool.costmodel.region import Node
-from hlotool.costmodel.vpu import VectorWork, sort_work
+from hlotool.costmodel.vpu import VectorWork, top_k_work
 
 BOOKKEEPING = frozenset(
     """AllocateBuffer AssumeGatherIndicesInBound AsyncCollectiveDone AsyncCollectiveStart ConcatBitcast
@@ -21,10 +21,7 @@ BOOKKEEPING = frozenset(
 _GEMM = re.compile(r"__cublas\$(?:gemm|lt\$matmul)")
 _CONVOLUTION = re.compile(r"__cudnn\$conv(?:BiasActivation)?Forward")
 
-# For each element, from the code that libtpu 0.0.42 emits for v5e. TopK makes a pass for each result, with
-# seven ops whose masks hold it to about four cycles a register. An approximate one makes a single pass.
-_TOP_K_PASS_OPS = 16
-_PARTIAL_REDUCE_OPS = 3
+_PARTIAL_REDUCE_OPS = 3  # for each element, in the single pass that libtpu 0.0.42 emits for v5e
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +63,3 @@ def library_vector_work(node: Node) -> VectorWork | None:
     if target in ("PartialReduce", "ApproxTopK"):
         return VectorWork(count, _PARTIAL_REDUCE_OPS * count)
     return top_k_work(node) if target == "TopK" else None
-
-
-def top_k_work(node: Node) -> VectorWork:
-    """A pass for each result, or for many results a sort."""
-    source = node.operands[0].shape
-    compared = source.element_count * next(node.shape.leaves()).dims[-1]
-    by_sorting = sort_work(source.element_count, source.dims[-1], 2)
-    by_passes = VectorWork(compared, _TOP_K_PASS_OPS * compared)
-    return min(by_passes, by_sorting, key=lambda work: work.ops + work.cross_lane)

@@ -132,9 +132,8 @@ class OpCosts:
             cost = self._core.kernel(KernelWork(matmul_flops=given.flops, hbm_bytes=size, parallel=True))
             if given.seconds is None:
                 return cost
-            if (
-                self._kernels and is_kernel and not given.flops
-            ):  # a time alone doesn't change what it computes
+            # A time alone doesn't change what a kernel computes.
+            if self._kernels and is_kernel and not given.flops:
                 cost = replace(cost, matmul_flops=self._kernels(call).matmul_flops)
             busy = min(cost.hbm_seconds, given.seconds)
             return replace(cost, seconds=given.seconds, core_seconds=given.seconds, hbm_seconds=busy)

@@ -19,6 +19,7 @@ _IN_REGISTERS = opcodes.ELEMENTWISE | opcodes.MATMUL | {"broadcast", "reduce"}
 _WIDENED_FROM_BF16 = '"original_type":"BF16"'  # by the compiler, which then keeps the lower precision
 _RANDOM_OPS = 30  # about ten rounds of add, rotate and xor for each word
 _FP8_CONVERSION_OPS = 12  # the compiler takes 7 to 20, by the direction and the chip
+_TOP_K_PASS_OPS = 16  # libtpu 0.0.42 emits seven for v5e, whose masks hold it to four cycles a register
 _SORT_STALL = 3  # each stage waits for the last: 8,192 keys with indices take 6.6 us on v5p (openxla/xprof)
 
 
@@ -30,7 +31,6 @@ class _Routine(NamedTuple):
     software_ops: int = 0
 
 
-_SINE = _Routine(96, 2, 52)
 _ROUTINES = {
     "cbrt": _Routine(10, 2, 7),
     "erf": _Routine(1, 1, 37),
@@ -43,7 +43,7 @@ _ROUTINES = {
     "sqrt": _Routine(8, 1, 5),
     "tanh": _Routine(1),
     **dict.fromkeys(("acos", "asin", "atan2"), _Routine(44, 1, 12)),
-    **dict.fromkeys(("cosine", "sine", "tan"), _SINE),
+    **dict.fromkeys(("cosine", "sine", "tan"), _Routine(96, 2, 52)),
 }
 _LOOKUP = _Routine(2)
 _F32_DIVIDE = _Routine(2, 1, 12)
@@ -182,7 +182,7 @@ def _window_taps(window: attributes.WindowDimension, size: int) -> int:
     return min(window.size, LANES)
 
 
-def sort_work(keys: int, length: int, arrays: int) -> VectorWork:
+def _sort_work(keys: int, length: int, arrays: int) -> VectorWork:
     """A bitonic network, in which every stage moves every array across lanes."""
     levels = max(length - 1, 0).bit_length()
     moved = keys * levels * (levels + 1) / 2
@@ -192,7 +192,16 @@ def sort_work(keys: int, length: int, arrays: int) -> VectorWork:
 def _sort(node: Node) -> VectorWork:
     source = node.operands[0].shape
     along = (node.instruction.ints("dimensions") or (-1,))[0]
-    return sort_work(source.element_count, source.dims[along] if source.dims else 1, len(node.operands))
+    return _sort_work(source.element_count, source.dims[along] if source.dims else 1, len(node.operands))
+
+
+def top_k_work(node: Node) -> VectorWork:
+    """A pass for each result, or for many results a sort."""
+    source = node.operands[0].shape
+    compared = source.element_count * next(node.shape.leaves()).dims[-1]
+    by_sorting = _sort_work(source.element_count, source.dims[-1], 2)
+    by_passes = VectorWork(compared, _TOP_K_PASS_OPS * compared)
+    return min(by_passes, by_sorting, key=lambda work: work.ops + work.cross_lane)
 
 
 def _index_count(node: Node, indices: Shape) -> int:
@@ -271,7 +280,6 @@ RULES: dict[str, _Rule] = {
     **_each(_shuffle, "iota reduce-precision reverse"),
     **_each(_relayout, "copy dynamic-reshape reshape transpose"),
     **_each(_reduce_window, "reduce-window select-and-scatter"),
-    **_each(_sort, "sort topk"),
     **_each(_random, "rng rng-bit-generator"),
     **_each(_factorisation, "cholesky triangular-solve"),
     **_each(_normalisation, "batch-norm-grad batch-norm-inference batch-norm-training"),
@@ -287,4 +295,6 @@ RULES: dict[str, _Rule] = {
     "gather": _gather,
     "scatter": _scatter,
     "fft": _fft,
+    "sort": _sort,
+    "topk": top_k_work,
 }

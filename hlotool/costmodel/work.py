@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hlotool.costmodel import vpu
-from hlotool.costmodel.custom_calls import BOOKKEEPING, library_matmul, library_vector_work, top_k_work
+from hlotool.costmodel.custom_calls import BOOKKEEPING, library_matmul, library_vector_work
 from hlotool.costmodel.layouts import LANES, has_tiles, stored_bytes
 from hlotool.costmodel.mxu import Matmul, matmul_of
 from hlotool.costmodel.region import Node, Region
@@ -142,7 +142,7 @@ def _narrowest(operand: Node) -> Shape:
 
 
 def _count_vector_work(node: Node, work: Work) -> None:
-    rule = top_k_work if node.opcode == "topk" else vpu.RULES.get(node.opcode)  # it becomes that call
+    rule = vpu.RULES.get(node.opcode)
     counted = rule(node) if rule else library_vector_work(node) if node.opcode == "custom-call" else None
     if counted:
         work.vector.setdefault(min(node.sides, default=""), VectorWork()).add(counted, min(node.demand, 1))

@@ -7,41 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from hlotool.hlo.instruction import Instruction
-from hlotool.hlo.shape import dtype_bits
+from hlotool.hlo.integers import ARITHMETIC, COMPARISONS, quotient, remainder, wrapping
 
 Value = Callable[[dict[Any, int]], int]
 """A scalar, as a function of the loop's state."""
 
-_COMPARISONS = {
-    "EQ": operator.eq,
-    "NE": operator.ne,
-    "LT": operator.lt,
-    "LE": operator.le,
-    "GT": operator.gt,
-    "GE": operator.ge,
-}
-
-
-def _divide(a: int, b: int) -> int:
-    """Towards zero, and by zero as XLA has it."""
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else -1
-
-
-_OPERATIONS: dict[str, Callable[..., int]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": _divide,
-    "remainder": lambda a, b: a - b * _divide(a, b),
-    "negate": operator.neg,
-    "sign": lambda a: (a > 0) - (a < 0),
-    "minimum": min,
-    "maximum": max,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
+_OPERATIONS: dict[str, Callable[..., int]] = ARITHMETIC | {
+    # By zero, as XLA has it.
+    "divide": lambda a, b: quotient(a, b) if b else -1,
+    "remainder": lambda a, b: remainder(a, b) if b else a,
     "not": operator.invert,
-    "select": lambda test, a, b: a if test else b,
     "convert": int,
     "bitcast-convert": int,
 }
@@ -58,11 +33,10 @@ def operation(instruction: Instruction) -> Callable[..., int] | None:
         return None
     dtype = instruction.shape.dtype
     if instruction.opcode == "compare":
-        return _COMPARISONS.get(instruction.attr("direction") or "")
+        return COMPARISONS.get(instruction.attr("direction") or "")
     if instruction.opcode == "convert" and dtype == "pred":
         return bool
     if not (exact := _OPERATIONS.get(instruction.opcode)):
         return None
-    span = 2 if dtype == "pred" else 1 << dtype_bits(dtype)
-    lowest = -span // 2 if dtype.startswith("s") else 0
-    return lambda *values: (exact(*values) - lowest) % span + lowest
+    wrap = wrapping(dtype)
+    return lambda *values: wrap(exact(*values))

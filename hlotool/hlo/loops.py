@@ -8,7 +8,7 @@ from functools import cached_property
 
 from hlotool.hlo import counters
 from hlotool.hlo.attributes import constant_values
-from hlotool.hlo.computation import Computation
+from hlotool.hlo.callers import Callers, control_callers
 from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.limits import MAX_TRIPS
 from hlotool.hlo.module import Module
@@ -228,13 +228,8 @@ class TripCounts:
         return _Linear(int(values[0]))
 
     @cached_property
-    def _callers(self) -> dict[Computation, list[Instruction]]:
-        callers: dict[Computation, list[Instruction]] = {}
-        for computation in self._module.control_computations():
-            for caller in computation.find("while", "call", "conditional"):
-                for callee in caller.callees:
-                    callers.setdefault(callee, []).append(caller)
-        return callers
+    def _callers(self) -> Callers:
+        return control_callers(self._module)
 
 
 def _origin(

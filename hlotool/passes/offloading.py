@@ -22,14 +22,12 @@ _Place = tuple[Instruction, int | None]
 def offload_to_host(module: Module) -> list[str]:
     """Returns sentences on what it assumed. The notes go, since they would stand in the way of fusion."""
     notes = {call: way for call in module.find("custom-call") if (way := _direction(call))}
-    starts = _host_arguments(module)
-    if not notes and not starts:
+    arguments = _host_arguments(module)
+    if not notes and not arguments:
         return []
-    arguments = set(starts)
-    for note, direction in notes.items():
-        starts += (_writes_of(note) or [note]) if direction == _OUT else []
+    sent = [start for note, way in notes.items() if way == _OUT for start in _writes_of(note) or [note]]
     loops = {callee.parameters[0]: loop for loop in module.find("while") for callee in loop.callees}
-    buffers = [_buffer(start, loops, arguments) for start in starts]
+    buffers = [_buffer(start, loops, arguments) for start in (*arguments, *sent)]
     for instruction, index in (place for buffer in buffers for place in buffer):
         instruction.shape = _on_host(instruction.shape, index)
 
@@ -41,13 +39,17 @@ def offload_to_host(module: Module) -> list[str]:
 
     for computation in main_computations(module):
         sweep(computation, rewrite)
-    moved, left = sum(map(bool, buffers)), buffers.count([])
-    sentences = {
-        f"Arrays that are marked for offloading are taken to be on the host ({moved} in all).": moved,
-        f"Arrays that are marked for offloading but couldn't be followed stay in HBM ({left} in all), so "
-        "the step may be far longer: analyze a compiled dump.": left,
-    }
-    return [sentence for sentence, count in sentences.items() if count]
+    sentences = []
+    if moved := sum(map(bool, buffers)):
+        sentences.append(
+            f"Arrays that are marked for offloading are taken to be on the host ({moved} in all)."
+        )
+    if left := len(buffers) - moved:
+        sentences.append(
+            f"Arrays that are marked for offloading but couldn't be followed stay in HBM ({left} in all), so "
+            "the step may be far longer: analyze a compiled dump."
+        )
+    return sentences
 
 
 def _direction(call: Instruction) -> str | None:
@@ -59,13 +61,13 @@ def _direction(call: Instruction) -> str | None:
     return target if target in (_OUT, _BACK) else None
 
 
-def _host_arguments(module: Module) -> list[Instruction]:
+def _host_arguments(module: Module) -> set[Instruction]:
     signature = module.attrs.get("entry_computation_layout", "")
     if f"S({HOST_MEMORY})" not in signature:
-        return []
+        return set()
     declared = Shape.parse(signature.removeprefix("{").partition("->")[0]).elements
     pairs = zip(module.entry.parameters, declared, strict=False)
-    return [parameter for parameter, shape in pairs if shape.memory_space == HOST_MEMORY]
+    return {parameter for parameter, shape in pairs if shape.memory_space == HOST_MEMORY}
 
 
 def _copy(note: Instruction) -> Instruction:

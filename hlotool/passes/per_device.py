@@ -6,32 +6,19 @@ import operator
 from collections.abc import Callable
 from functools import cached_property
 
-from hlotool.hlo import Computation, Instruction, Module, stages
+from hlotool.hlo import Instruction, Module, stages
 from hlotool.hlo.attributes import constant_values, is_elided
-from hlotool.hlo.shape import dtype_bits
+from hlotool.hlo.callers import Callers, callers_among
+from hlotool.hlo.integers import ARITHMETIC, COMPARISONS, wrapping
 
 Values = tuple[int, ...]
 
 _MOST_DEPTH = 60  # an offset takes a handful of steps
 _SAME_VALUE = frozenset({"bitcast", "broadcast", "convert", "copy", "reshape", "transpose"})
-_COMPARISONS = {
-    "EQ": operator.eq,
-    "NE": operator.ne,
-    "LT": operator.lt,
-    "LE": operator.le,
-    "GT": operator.gt,
-    "GE": operator.ge,
-}
 
 
 class _Unknown(Exception):
     pass
-
-
-def _quotient(a: int, b: int) -> int:
-    if b == 0:
-        raise _Unknown
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)  # XLA rounds toward zero
 
 
 def _shifted(shift: Callable[[int, int], int]) -> Callable[[int, int], int]:
@@ -43,24 +30,11 @@ def _shifted(shift: Callable[[int, int], int]) -> Callable[[int, int], int]:
     return apply
 
 
-_ARITHMETIC: dict[str, Callable[..., int]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": _quotient,
-    "remainder": lambda a, b: a - b * _quotient(a, b),
-    "negate": operator.neg,
+_ARITHMETIC: dict[str, Callable[..., int]] = ARITHMETIC | {
     "abs": abs,
-    "sign": lambda a: (a > 0) - (a < 0),
-    "minimum": min,
-    "maximum": max,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
     "shift-left": _shifted(operator.lshift),
     "shift-right-logical": _shifted(operator.rshift),
     "clamp": lambda low, x, high: min(max(x, low), high),
-    "select": lambda condition, a, b: a if condition else b,
 }
 
 
@@ -77,7 +51,7 @@ class PerDevice:
         """None unless it is one integer that follows from `partition-id`, `replica-id` and constants."""
         try:
             return self._values(instruction, 0)
-        except _Unknown:
+        except (_Unknown, ZeroDivisionError):
             return None
 
     def _values(self, instruction: Instruction, depth: int) -> Values:
@@ -86,7 +60,8 @@ class PerDevice:
             shape = instruction.shape
             if depth < _MOST_DEPTH and shape.element_count == 1 and shape.dtype[0] in "sup":
                 exact = self._evaluate(instruction, depth + 1)
-                self._known[instruction] = tuple(_wrapped(value, shape.dtype) for value in exact)
+                wrap = bool if shape.dtype == "pred" else wrapping(shape.dtype)
+                self._known[instruction] = tuple(int(wrap(value)) for value in exact)
         values = self._known[instruction]
         if values is None:
             raise _Unknown
@@ -106,7 +81,7 @@ class PerDevice:
             return list(self._values(self._passed_in(instruction), depth))
         rule: Callable[..., int] | None
         if opcode == "compare":
-            rule = _COMPARISONS.get(instruction.attr("direction") or "")
+            rule = COMPARISONS.get(instruction.attr("direction") or "")
         else:
             rule = int if opcode in _SAME_VALUE else _ARITHMETIC.get(opcode)
         if rule is None:
@@ -128,12 +103,8 @@ class PerDevice:
         return first.operands[index]
 
     @cached_property
-    def _callers(self) -> dict[Computation, list[Instruction]]:
-        callers: dict[Computation, list[Instruction]] = {}
-        for instruction in self._module.instructions():
-            for callee in instruction.callees:
-                callers.setdefault(callee, []).append(instruction)
-        return callers
+    def _callers(self) -> Callers:
+        return callers_among(self._module.instructions())
 
     def _look_up(self, lookup: Instruction, depth: int) -> list[int]:
         source, *offsets = lookup.operands
@@ -169,10 +140,3 @@ def _table(source: Instruction) -> list[int]:
     if values is None or not all(isinstance(value, int) for value in values):
         raise _Unknown
     return [int(value) for value in values]
-
-
-def _wrapped(value: int, dtype: str) -> int:
-    if dtype == "pred":
-        return int(bool(value))
-    span = 1 << dtype_bits(dtype)
-    return value % span if dtype[0] == "u" else (value + span // 2) % span - span // 2

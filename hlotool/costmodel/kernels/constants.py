@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from hlotool.hlo import Computation, Instruction, Module
+from hlotool.hlo import Instruction, Module
 from hlotool.hlo.attributes import constant_values
+from hlotool.hlo.callers import Callers, control_callers
 
 _Place = tuple[Instruction, tuple[int, ...]]  # a value, and a path into it if it is a tuple
 _SAME_ELEMENTS = {
@@ -59,13 +60,8 @@ class Constants:
         return caller.operands[number], path
 
     @cached_property
-    def _callers(self) -> dict[Computation, list[Instruction]]:
-        callers: dict[Computation, list[Instruction]] = {}
-        for computation in self._module.control_computations():
-            for caller in computation.find("while", "call", "conditional"):
-                for callee in caller.callees:
-                    callers.setdefault(callee, []).append(caller)
-        return callers
+    def _callers(self) -> Callers:
+        return control_callers(self._module)
 
 
 def _source(place: _Place) -> _Place:

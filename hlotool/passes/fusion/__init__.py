@@ -60,7 +60,7 @@ class Fusion(Pass):
             if self.cleanup and not module.is_scheduled:
                 clean_up(module, context)
             prices = Prices(context.cost)
-            first = CompilerPrices(context.cost) if self.like_xla else None
+            first = CompilerPrices(prices) if self.like_xla else None
             for computation in main_computations(module):
                 plan, merger = _planned(computation, prices, limits, first)
                 gains = _gains(plan, merger, prices) if context.is_heard else {}

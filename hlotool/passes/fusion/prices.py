@@ -27,22 +27,19 @@ class Prices:
     def alone(self, instruction: Instruction) -> OpCost:
         key = self._kind(instruction)
         if key not in self._known:
-            self._known[key] = self._alone(instruction)
+            self._known[key] = self.model.op(instruction)
         return self._known[key]
 
     def fused(self, members: Sequence[Instruction], outputs: Sequence[Instruction]) -> OpCost:
-        numbers = {member: n for n, member in enumerate(members)}
-        wiring = [numbers.setdefault(x, len(numbers)) for member in members for x in member.operands]
-        key = tuple(map(self._kind, members)), tuple(wiring), tuple([numbers[output] for output in outputs])
+        key = self._key(members, outputs)
         if key not in self._known:
-            self._known[key] = self._fused(members, outputs)
+            self._known[key] = self.model.fused(members, outputs=outputs)
         return self._known[key]
 
-    def _alone(self, instruction: Instruction) -> OpCost:
-        return self.model.op(instruction)
-
-    def _fused(self, members: Sequence[Instruction], outputs: Sequence[Instruction]) -> OpCost:
-        return self.model.fused(members, outputs=outputs)
+    def _key(self, members: Sequence[Instruction], outputs: Sequence[Instruction]) -> Hashable:
+        numbers = {member: n for n, member in enumerate(members)}
+        wiring = [numbers.setdefault(x, len(numbers)) for member in members for x in member.operands]
+        return tuple(map(self._kind, members)), tuple(wiring), tuple([numbers[output] for output in outputs])
 
     def _kind(self, instruction: Instruction) -> int:
         if instruction not in self._kind_of:
@@ -60,12 +57,19 @@ class Prices:
 class CompilerPrices(Prices):
     """As the TPU compiler seems to judge: a matmul reads each input once, and its prologue is free."""
 
-    def _alone(self, instruction: Instruction) -> OpCost:
-        is_matmul = instruction.opcode in MATMULS
-        return self._fused([instruction], [instruction]) if is_matmul else super()._alone(instruction)
+    def __init__(self, true_prices: Prices) -> None:
+        super().__init__(true_prices.model)
+        self._true = true_prices
 
-    def _fused(self, members: Sequence[Instruction], outputs: Sequence[Instruction]) -> OpCost:
+    def alone(self, instruction: Instruction) -> OpCost:
+        is_matmul = instruction.opcode in MATMULS
+        return self.fused([instruction], [instruction]) if is_matmul else self._true.alone(instruction)
+
+    def fused(self, members: Sequence[Instruction], outputs: Sequence[Instruction]) -> OpCost:
         if not any(member.opcode in MATMULS for member in members):
-            return super()._fused(members, outputs)
-        size = sum(access.size for access in count_work(region_of(members, outputs)).accesses)
-        return OpCost(size / self.model.machine.hbm_rate, "hbm", hbm_bytes=size)
+            return self._true.fused(members, outputs)
+        key = self._true._key(members, outputs)
+        if key not in self._known:
+            size = sum(access.size for access in count_work(region_of(members, outputs)).accesses)
+            self._known[key] = OpCost(size / self.model.machine.hbm_rate, "hbm", hbm_bytes=size)
+        return self._known[key]

@@ -9,7 +9,7 @@ import threading
 import traceback
 import types
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax._src import source_info_util
@@ -61,11 +61,15 @@ def _execute(script: Path, source: bytes, arguments: list[str]) -> None:
     sys.path.insert(0, str(path.resolve().parent))
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = str(path)
-    # Scripts call os._exit to get past their loaders' threads. Other threads and forks need the real one.
     exit_at_once, main = os._exit, (os.getpid(), threading.get_ident())
-    os._exit = lambda status: (sys.exit if (os.getpid(), threading.get_ident()) == main else exit_at_once)(
-        status
-    )
+
+    def exit_script(status: int) -> NoReturn:
+        """Scripts call os._exit to get past their loaders' threads. Those, and forks, need the real one."""
+        if (os.getpid(), threading.get_ident()) == main:
+            sys.exit(status)
+        exit_at_once(status)
+
+    os._exit = exit_script
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     finally:
