@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import hlotool
-from hlotool.api.modelling import cost_model
-from hlotool.costmodel.chip import load_chip
 from hlotool.hlo import Module
-from hlotool.passes.base import PassContext
+from hlotool.machine.chip import load_chip
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.decompose import DecomposeCollectives
+from hlotool.rewrite.base import PassContext
+from hlotool.tools.analyze.modelling import cost_model
 
 SAMPLE = Path(__file__).parent.parent / "samples/dumps/ffn_sequence_parallel.partitioned.hlo.xz"
 BASELINE = ["cleanup", "fusion", "schedule"]

@@ -20,8 +20,8 @@ import hlotool
 from hlotool.costmodel.layouts import CMEM, VMEM
 from hlotool.hlo import Module
 from hlotool.passes.cleanup.bitcasts import keeps_bytes
-from hlotool.passes.cleanup.sweep import sweep
 from hlotool.passes.cleanup.unfuse import remove_prefetches
+from hlotool.rewrite.sweep import sweep
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 

@@ -13,10 +13,10 @@ import time
 from pathlib import Path
 
 import hlotool
-from hlotool.api.modelling import cost_model
-from hlotool.costmodel.chip import load_chip
-from hlotool.passes.manager import run_pass
+from hlotool.machine.chip import load_chip
 from hlotool.passes.overdecompose import OverDecompose
+from hlotool.rewrite.manager import run_pass
+from hlotool.tools.analyze.modelling import cost_model
 
 SAMPLE = Path(__file__).parent.parent / "samples/dumps/ffn_tensor_parallel.partitioned.hlo.xz"
 TARGET = 1.15

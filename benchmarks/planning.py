@@ -15,10 +15,10 @@ from pathlib import Path
 from scipy.stats import kendalltau
 
 import hlotool
-from hlotool.advice.plan.ranking import NO_RINGS_FLAG
-from hlotool.advice.plan.search import dump_name
-from hlotool.api.planning import Builder, hlo_text
-from hlotool.costmodel.machine import resolve_machine
+from hlotool.machine.machine import resolve_machine
+from hlotool.tools.plan.lowering import Builder, hlo_text
+from hlotool.tools.plan.ranking import NO_RINGS_FLAG
+from hlotool.tools.plan.search import dump_name
 
 SAMPLES = Path(__file__).resolve().parent.parent / "samples"
 TRANSFORMER = SAMPLES / "planned_transformer.py"

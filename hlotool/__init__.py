@@ -6,30 +6,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hlotool.advice.diff import diff as diff
-    from hlotool.advice.findings import Finding as Finding
-    from hlotool.advice.findings import findings as findings
-    from hlotool.advice.plan import plan as plan
-    from hlotool.advice.whatif import whatif as whatif
-    from hlotool.api.comparing import compare as compare
-    from hlotool.api.dumping import dump as dump
-    from hlotool.api.dumping import dump_script as dump_script
-    from hlotool.api.equivalence import check_equivalence as check_equivalence
-    from hlotool.api.estimating import estimate as estimate
-    from hlotool.api.hook import inside_xla as inside_xla
-    from hlotool.api.jit import jit as jit
-    from hlotool.api.loading import load as load
-    from hlotool.api.loading import parse as parse
-    from hlotool.api.optimizing import optimize as optimize
-    from hlotool.api.optimizing import run_passes as run_passes
     from hlotool.hlo import Builder as Builder
     from hlotool.hlo import Computation as Computation
     from hlotool.hlo import Instruction as Instruction
     from hlotool.hlo import Module as Module
     from hlotool.hlo import Shape as Shape
     from hlotool.hlo.errors import HloError as HloError
-    from hlotool.passes.base import Pass as Pass
-    from hlotool.passes.base import PassContext as PassContext
+    from hlotool.inputs.loading import load as load
+    from hlotool.inputs.loading import parse as parse
+    from hlotool.rewrite.base import Pass as Pass
+    from hlotool.rewrite.base import PassContext as PassContext
+    from hlotool.tools.analyze import estimate as estimate
+    from hlotool.tools.compare import compare as compare
+    from hlotool.tools.diff import diff as diff
+    from hlotool.tools.dump import dump as dump
+    from hlotool.tools.dump import dump_script as dump_script
+    from hlotool.tools.findings import Finding as Finding
+    from hlotool.tools.findings import findings as findings
+    from hlotool.tools.jit import jit as jit
+    from hlotool.tools.jit.hook import inside_xla as inside_xla
+    from hlotool.tools.opt import optimize as optimize
+    from hlotool.tools.opt import run_passes as run_passes
+    from hlotool.tools.plan import plan as plan
+    from hlotool.tools.verify import check_equivalence as check_equivalence
+    from hlotool.tools.whatif import whatif as whatif
 
 __version__ = "0.1.0"
 
@@ -37,28 +37,28 @@ __version__ = "0.1.0"
 _HOMES = {
     "Builder": "hlotool.hlo",
     "Computation": "hlotool.hlo",
-    "Finding": "hlotool.advice.findings",
+    "Finding": "hlotool.tools.findings",
     "HloError": "hlotool.hlo.errors",
     "Instruction": "hlotool.hlo",
     "Module": "hlotool.hlo",
-    "Pass": "hlotool.passes.base",
-    "PassContext": "hlotool.passes.base",
+    "Pass": "hlotool.rewrite.base",
+    "PassContext": "hlotool.rewrite.base",
     "Shape": "hlotool.hlo",
-    "compare": "hlotool.api.comparing",
-    "check_equivalence": "hlotool.api.equivalence",
-    "diff": "hlotool.advice.diff",
-    "dump": "hlotool.api.dumping",
-    "dump_script": "hlotool.api.dumping",
-    "estimate": "hlotool.api.estimating",
-    "findings": "hlotool.advice.findings",
-    "inside_xla": "hlotool.api.hook",
-    "jit": "hlotool.api.jit",
-    "load": "hlotool.api.loading",
-    "optimize": "hlotool.api.optimizing",
-    "parse": "hlotool.api.loading",
-    "plan": "hlotool.advice.plan",
-    "run_passes": "hlotool.api.optimizing",
-    "whatif": "hlotool.advice.whatif",
+    "compare": "hlotool.tools.compare",
+    "check_equivalence": "hlotool.tools.verify",
+    "diff": "hlotool.tools.diff",
+    "dump": "hlotool.tools.dump",
+    "dump_script": "hlotool.tools.dump",
+    "estimate": "hlotool.tools.analyze",
+    "findings": "hlotool.tools.findings",
+    "inside_xla": "hlotool.tools.jit.hook",
+    "jit": "hlotool.tools.jit",
+    "load": "hlotool.inputs.loading",
+    "optimize": "hlotool.tools.opt",
+    "parse": "hlotool.inputs.loading",
+    "plan": "hlotool.tools.plan",
+    "run_passes": "hlotool.tools.opt",
+    "whatif": "hlotool.tools.whatif",
 }
 
 __all__ = sorted(_HOMES)

@@ -74,7 +74,7 @@ def hlo_budget() -> Callable[..., Any]:
 
     def check(hlo: Any, **options: Any) -> Any:
         __tracebackhide__ = True
-        from hlotool.api.budgets import check_budget
+        from hlotool.tools.analyze.budgets import check_budget
 
         estimate, breaches = check_budget(_as_module(hlo), **options)
         if breaches:
@@ -90,7 +90,7 @@ def hlo_equivalent() -> Callable[..., None]:
 
     def check(before: Any, after: Any, **options: Any) -> None:
         __tracebackhide__ = True
-        from hlotool.api.equivalence import check_equivalence
+        from hlotool.tools.verify import check_equivalence
 
         if not (verdict := check_equivalence(_as_module(before), _as_module(after), **options)):
             pytest.fail(str(verdict), pytrace=False)
@@ -100,8 +100,8 @@ def hlo_equivalent() -> Callable[..., None]:
 
 def _as_module(hlo: Any) -> Module:
     """From a module, HLO text, a path, or what JAX's `lower` or `compile` returns."""
-    from hlotool.api.loading import load, parse
     from hlotool.hlo import Module
+    from hlotool.inputs.loading import load, parse
 
     if isinstance(hlo, Module):
         return hlo

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import hlotool
-from hlotool.costmodel.chip import Chip, load_chip
+from hlotool.machine.chip import Chip, load_chip
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from calibration.fitting import write_constant
-from hlotool.costmodel.chip import load_chip
+from hlotool.machine.chip import load_chip
 
 
 class Constants:

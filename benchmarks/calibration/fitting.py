@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import least_squares
 
-from hlotool.costmodel.chip import CHIP_FOLDER
+from hlotool.machine.chip import CHIP_FOLDER
 
 # What each constant could physically be. A fit that ends on a bound is missing a mechanism.
 BOUNDS = {

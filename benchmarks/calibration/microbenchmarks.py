@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import hlotool
 from calibration.fitting import fit, median_and_worst, table
-from hlotool.costmodel.machine import resolve_machine
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Instruction
+from hlotool.machine.machine import resolve_machine
 
 HOST_TIMED = "R-Oliver/tpu-perf-model"
 RECIPES = "AI-Hypercomputer/tpu-recipes"

@@ -8,9 +8,9 @@ import numpy as np
 
 import hlotool
 from calibration.fitting import fit, table
-from hlotool.costmodel.machine import resolve_machine
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Instruction
+from hlotool.machine.machine import resolve_machine
 
 _CONSTANTS = (
     "mxu_efficiency",

@@ -10,18 +10,18 @@ from typing import Any
 
 import click
 
-from hlotool.advice.findings import findings
-from hlotool.api.budgets import take_budget
-from hlotool.api.estimating import estimate
-from hlotool.api.loading import load
 from hlotool.cli.budgets import budget_options, enforce
 from hlotool.cli.options import machine_options, module_option, program_options
 from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
+from hlotool.inputs.loading import load
 from hlotool.report.html import estimate_html
 from hlotool.report.perfetto import estimate_trace
 from hlotool.report.terminal import estimate_text
+from hlotool.tools.analyze import estimate
+from hlotool.tools.analyze.budgets import take_budget
+from hlotool.tools.findings import findings
 
 
 @click.command("analyze")

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
-from hlotool.api.budgets import Budget
 from hlotool.cli.output import say
 from hlotool.costmodel.estimate import Estimate
+from hlotool.tools.analyze.budgets import Budget
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

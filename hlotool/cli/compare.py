@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from hlotool.api.comparing import compare
 from hlotool.cli.options import machine_options
 from hlotool.cli.output import keep_inputs, output_option, write_result
 from hlotool.report.comparison import comparison_json, comparison_text
+from hlotool.tools.compare import compare
 
 
 @click.command("compare")

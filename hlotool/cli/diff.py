@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from hlotool.advice.diff import diff
-from hlotool.api.loading import load
 from hlotool.cli.options import machine_options, module_option, program_options
 from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
+from hlotool.inputs.loading import load
 from hlotool.report.diff import diff_text
+from hlotool.tools.diff import diff
 
 
 @click.command("diff")

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from hlotool.api.dumping import PARTITIONERS, STAGES, dump_script
 from hlotool.cli.options import machine_options
 from hlotool.cli.output import keep_inputs, output_option, say, write_result
+from hlotool.tools.dump import PARTITIONERS, STAGES, dump_script
 
 _HEARTBEAT_SECONDS = 10.0
 

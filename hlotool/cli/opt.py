@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from hlotool.api.loading import load
 from hlotool.cli.options import dump_argument, machine_options, module_option, program_options
 from hlotool.cli.output import output_option, say, write_result
 from hlotool.hlo import Module
+from hlotool.inputs.loading import load
 
 
 @click.command("opt")
@@ -53,8 +53,8 @@ def command(
     for note in module.notes:
         say(f"note: {note}")
     if passes != ("none",):
-        from hlotool.api.optimizing import run_passes
         from hlotool.report.optimization import optimization_text
+        from hlotool.tools.opt import run_passes
 
         with contextlib.redirect_stdout(sys.stderr):  # a user's pass may print
             optimization = run_passes(module, passes or None, **options)
@@ -66,7 +66,7 @@ def command(
 
 
 def _verify(before: Module, after: Module) -> None:
-    from hlotool.api.equivalence import check_equivalence
+    from hlotool.tools.verify import check_equivalence
 
     verdict = check_equivalence(before, after)
     say(f"verify: {verdict}")

@@ -12,10 +12,10 @@ from typing import Any
 
 import click
 
-from hlotool.advice.plan import COMPILE_TIMEOUT_SECONDS, TIMEOUT_SECONDS, plan
 from hlotool.cli.options import machine_options
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.report.plan import plan_text
+from hlotool.tools.plan import COMPILE_TIMEOUT_SECONDS, TIMEOUT_SECONDS, plan
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 _INTERRUPTED = 130

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from hlotool.advice.whatif import AXES, whatif
-from hlotool.api.loading import load
 from hlotool.cli.options import dump_argument, machine_options, module_option, program_options
 from hlotool.cli.output import keep_inputs, output_option, say, terminal_style, write_result
+from hlotool.inputs.loading import load
 from hlotool.report.whatif import whatif_text
+from hlotool.tools.whatif import AXES, whatif
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(|Ki|Mi|Gi)B")
 _UNITS = {"": 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hlotool.costmodel.machine import Machine
 from hlotool.hlo.sources import op_name
+from hlotool.machine.machine import Machine
 
 if TYPE_CHECKING:
     from hlotool.costmodel.estimate import OpEstimate

@@ -10,11 +10,11 @@ from typing import Any
 
 from hlotool.costmodel import confidence
 from hlotool.costmodel.cost import OpCost
-from hlotool.costmodel.machine import Machine, topology_text
 from hlotool.costmodel.memory import MemoryProfile, peak_memory
 from hlotool.costmodel.timeline import Timeline
 from hlotool.hlo import Instruction, Module, stages
 from hlotool.hlo.sources import SourceLocation, source_location
+from hlotool.machine.machine import Machine, topology_text
 
 SCHEMA = 1
 _BUFFERS_LISTED = 20

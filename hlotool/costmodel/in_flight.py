@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from hlotool.costmodel.cost import Transfer
-from hlotool.costmodel.machine import Machine
 from hlotool.hlo import Instruction
+from hlotool.machine.machine import Machine
 
 _QUEUE_DEPTH = 32  # transfers further back than this wait their turn, whatever they use
 _NEGLIGIBLE_SECONDS = 1e-13

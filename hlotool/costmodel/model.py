@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from hlotool.analysis.loops import TripCounts
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.custom_calls import CustomCallCost
 from hlotool.costmodel.estimate import Estimate, summarise
-from hlotool.costmodel.machine import Machine
 from hlotool.costmodel.op_costs import KernelReader, OpCosts
 from hlotool.costmodel.timeline import Player, Timeline
 from hlotool.hlo import Computation, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.groups import Groups
-from hlotool.hlo.loops import TripCounts
+from hlotool.machine.machine import Machine
 
 
 class CostModel:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from hlotool.costmodel.layouts import SUBLANES
-from hlotool.costmodel.machine import Machine
 from hlotool.hlo import Instruction, Shape, attributes
 from hlotool.hlo.attributes import WindowDimension
 from hlotool.hlo.shape import dtype_bits, is_float, round_up
+from hlotool.machine.machine import Machine
 
 # The MXU multiplies bf16. It does f32 as several passes over pieces of the operands.
 _F32_PASSES = {"default": 1, "high": 3, "highest": 6}

@@ -6,9 +6,9 @@ import math
 from functools import cached_property
 
 from hlotool.costmodel.cost import Transfer
-from hlotool.costmodel.machine import Machine
-from hlotool.costmodel.torus import DCN, Footprint, Routes, Torus
 from hlotool.hlo.groups import Groups
+from hlotool.machine.machine import Machine
+from hlotool.machine.torus import DCN, Footprint, Routes, Torus
 
 # How often the whole array passes along the rings, and how often through a device's HBM.
 _PASSES = {"all-reduce": 2}

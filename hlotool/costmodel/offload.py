@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from hlotool.costmodel import layouts
 from hlotool.costmodel.cost import Transfer
-from hlotool.costmodel.machine import Machine
 from hlotool.costmodel.region import Region
 from hlotool.costmodel.tensorcore import TensorCore
-from hlotool.costmodel.torus import FROM_HOST, TO_HOST
 from hlotool.costmodel.work import Work
 from hlotool.hlo import Instruction
+from hlotool.machine.machine import Machine
+from hlotool.machine.torus import FROM_HOST, TO_HOST
 
 _COPIES = {"bitcast", "constant", "copy", "dynamic-slice", "dynamic-update-slice", "input", "slice", "tuple"}
 _SPARSECORE_KINDS = ("scatter", "gather", "sort")

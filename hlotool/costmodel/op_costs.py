@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hlotool.costmodel import collectives, layouts, offload
+from hlotool.analysis import collectives
+from hlotool.costmodel import layouts, offload
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.custom_calls import BOOKKEEPING, CustomCallCost
 from hlotool.costmodel.kernels.work import KernelWork
-from hlotool.costmodel.machine import Machine
 from hlotool.costmodel.network import Network
 from hlotool.costmodel.region import Node, Region, region_of
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.costmodel.work import count_work
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.groups import replica_groups
+from hlotool.machine.machine import Machine
 
 _FREE_OPCODES = frozenset(
     """add-dependency after-all bitcast constant domain get-dimension-size get-tuple-element opt-barrier

@@ -10,12 +10,12 @@ from typing import Any
 from hlotool.costmodel import layouts, pipeline
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.kernels.work import KernelWork
-from hlotool.costmodel.machine import Machine
 from hlotool.costmodel.mxu import Matmul, extent, mxu_seconds
 from hlotool.costmodel.pipeline import Plan, Problem, Stream, overlapped
 from hlotool.costmodel.vpu import VectorWork, vector_seconds
 from hlotool.costmodel.work import Access, Work
 from hlotool.hlo import Shape
+from hlotool.machine.machine import Machine
 
 _REGISTER_BYTES = layouts.SUBLANES * layouts.LANES * 4
 _SCALAR_CYCLES = 30

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.in_flight import Flight, InFlight
-from hlotool.costmodel.machine import Machine
 from hlotool.hlo import Computation, Instruction, opcodes
+from hlotool.machine.machine import Machine
 
 
 @dataclass(frozen=True, slots=True)

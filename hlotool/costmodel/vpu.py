@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hlotool.costmodel.layouts import LANES, SUBLANES, has_tiles
-from hlotool.costmodel.machine import Machine
 from hlotool.costmodel.region import Node
 from hlotool.hlo import Shape, attributes, opcodes
 from hlotool.hlo.shape import dtype_bits, is_float
+from hlotool.machine.machine import Machine
 
 _REGISTER_ELEMENTS = SUBLANES * LANES
 _CYCLES_PER_CROSS_LANE_REGISTER = 2

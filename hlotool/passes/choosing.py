@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from hlotool.hlo import HloError, Module
-from hlotool.passes.base import Pass, PassContext
-from hlotool.passes.options import parse_options
 from hlotool.passes.registry import PASSES, built_in
+from hlotool.rewrite.base import Pass, PassContext
+from hlotool.rewrite.options import parse_options
 
 PassLike = str | Pass | type[Pass] | Callable[..., object]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from hlotool.hlo import Computation
 from hlotool.hlo.gc_pause import gc_paused
-from hlotool.passes.base import PassContext
 from hlotool.passes.fusion import Fusion
 from hlotool.passes.schedule import Schedule
+from hlotool.rewrite.base import PassContext
 
 
 def scratch_copy(computation: Computation) -> Computation:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from hlotool.passes.base import Pass
+from hlotool.rewrite.base import Pass
 
 # Imported when chosen, so that `analyze` doesn't load the passes that it never runs.
 PASSES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from hlotool.api.comparison import ComparedOp, Comparison
+from hlotool.tools.compare.result import ComparedOp, Comparison
 
 _HEADINGS = ("op", "runs", "share", "measured", "predicted", "error", "on")
 _LONGEST_NAME = 40

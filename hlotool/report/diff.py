@@ -9,9 +9,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hlotool.advice.diff import Change, Diff
 from hlotool.report.terminal import heading, render
 from hlotool.report.units import bytes_text, flops_text, printable, seconds_text
+from hlotool.tools.diff import Change, Diff
 
 _TOTALS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("Step time", "step_seconds", seconds_text),

@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hlotool.advice.findings import Finding
 from hlotool.report.units import bytes_text, printable, seconds_text
+from hlotool.tools.findings import Finding
 
 _MOST_FINDINGS = 3
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from hlotool.report.units import seconds_text
 
 if TYPE_CHECKING:
-    from hlotool.api.optimizing import Optimization
-    from hlotool.passes.base import Remark
-    from hlotool.passes.manager import PassReport
+    from hlotool.rewrite.base import Remark
+    from hlotool.rewrite.manager import PassReport
+    from hlotool.tools.opt import Optimization
 
 _PARTICULARS = re.compile(r"%[\w.-]+|\d[\d.,e+-]*(?: [num]?s\b| [KMG]i?B\b)?")
 _MOST_KINDS = 6

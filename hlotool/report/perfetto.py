@@ -10,14 +10,14 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from hlotool.advice.breakdowns.lanes import LANES, Bar, Nest, Sheet, sheets
-from hlotool.advice.breakdowns.scopes import Scopes
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Instruction
 from hlotool.hlo.sources import source_location
 from hlotool.report.lanes import LANE_TITLES
 from hlotool.report.terminal import PLACES
 from hlotool.report.units import printable
+from hlotool.tools.analyze.breakdowns.lanes import LANES, Bar, Nest, Sheet, sheets
+from hlotool.tools.analyze.breakdowns.scopes import Scopes
 
 SCHEMA = 1
 _TRIPS_SHOWN = 4

@@ -9,9 +9,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hlotool.advice.plan.results import Entry, Plan
 from hlotool.report.terminal import heading, render
 from hlotool.report.units import bytes_text, printable, seconds_text
+from hlotool.tools.plan.results import Entry, Plan
 
 _DROPPED = {
     "too-large": "Don't fit in HBM",

@@ -9,12 +9,12 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hlotool.advice.findings import Finding
-from hlotool.advice.findings.places import source_of
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo.sources import source_location
 from hlotool.report.findings import findings_parts
 from hlotool.report.units import bytes_text, flops_text, printable, seconds_text
+from hlotool.tools.findings import Finding
+from hlotool.tools.findings.places import source_of
 
 PLACES = {
     "mxu": "matmul-bound ops",

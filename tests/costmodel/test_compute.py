@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import hlotool
-from hlotool.costmodel.chip import CHIP_NAMES, load_chip
+from hlotool.machine.chip import CHIP_NAMES, load_chip
 from tests.fixtures.hlo_text import CONTRACT, matmul, scheduled, seconds
 
 SHAPES = [(1, 8192, 8192), (100, 100, 100), (4096, 129, 4096), (8192, 8192, 8192), (32768, 512, 3)]

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import hlotool
-from hlotool.costmodel.chip import CHIP_NAMES
+from hlotool.machine.chip import CHIP_NAMES
 from tests.fixtures.hlo_text import CONTRACT, matmul, scheduled
 
 

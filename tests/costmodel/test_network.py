@@ -7,12 +7,12 @@ import pytest
 from jax.experimental import mesh_utils
 
 import hlotool
-from hlotool.costmodel.chip import load_chip
-from hlotool.costmodel.machine import resolve_machine
 from hlotool.costmodel.model import CostModel
-from hlotool.costmodel.placement import infer_mesh, places
-from hlotool.costmodel.torus import Torus
 from hlotool.hlo.groups import groups_text, parse_groups
+from hlotool.machine.chip import load_chip
+from hlotool.machine.machine import resolve_machine
+from hlotool.machine.placement import infer_mesh, places
+from hlotool.machine.torus import Torus
 from tests.fixtures.hlo_text import CONTRACT, ON_ALL, scheduled, seconds
 
 GB = 1e9

@@ -75,7 +75,7 @@ def test_a_failure_says_how_to_dump_the_module_partitioned():
 
 
 def test_the_parent_needs_no_jax():
-    code = "import sys, hlotool.xla.partition, hlotool.api.dumping; sys.exit('jax' in sys.modules)"
+    code = "import sys, hlotool.xla.partition, hlotool.tools.dump; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

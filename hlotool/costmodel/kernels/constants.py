@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from hlotool.analysis.callers import Callers, control_callers
 from hlotool.hlo import Instruction, Module
 from hlotool.hlo.attributes import constant_values
-from hlotool.hlo.callers import Callers, control_callers
 
 _Place = tuple[Instruction, tuple[int, ...]]  # a value, and a path into it if it is a tuple
 _SAME_ELEMENTS = {

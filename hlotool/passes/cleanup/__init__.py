@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlotool.hlo import Module
-from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.passes.cleanup.inlining import inline_calls
 from hlotool.passes.cleanup.padded_scatters import unpad_reduce_scatters
@@ -17,6 +16,7 @@ from hlotool.passes.cleanup.subexpressions import merge_common_subexpressions
 from hlotool.passes.cleanup.synchronous import make_synchronous
 from hlotool.passes.cleanup.traffic import shrink_collectives
 from hlotool.passes.cleanup.unfuse import unfuse
+from hlotool.rewrite.base import Pass, PassContext
 
 __all__ = [
     "CleanUp",

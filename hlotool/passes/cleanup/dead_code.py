@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.effects import Effects, ordered_by_hand
 from hlotool.hlo import Computation, Instruction, Module, opcodes
-from hlotool.passes.base import Pass, PassContext
-from hlotool.passes.cleanup.effects import Effects, ordered_by_hand
+from hlotool.rewrite.base import Pass, PassContext
 
 
 @dataclass(frozen=True)

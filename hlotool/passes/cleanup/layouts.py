@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
+from hlotool.analysis.effects import HOST_MEMORY
 from hlotool.hlo import Instruction, Layout, Module, Shape
-from hlotool.passes.cleanup.effects import HOST_MEMORY
 
 
 def is_laid_out(module: Module) -> bool:

@@ -14,14 +14,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hlotool.analysis.effects import main_computations
+from hlotool.analysis.per_device import PerDevice
 from hlotool.hlo import Builder, Instruction, Module
 from hlotool.hlo.attributes import padding, slice_bounds
 from hlotool.hlo.groups import device_groups
-from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
-from hlotool.passes.cleanup.effects import main_computations
-from hlotool.passes.cleanup.sweep import sweep
-from hlotool.passes.per_device import PerDevice
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.sweep import sweep
 
 _MOVES_ROWS = ("collective-permute", "concatenate", "dynamic-slice", "slice")
 

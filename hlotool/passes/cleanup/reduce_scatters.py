@@ -12,14 +12,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.effects import main_computations, ordered_by_hand
+from hlotool.analysis.per_device import PerDevice, reads_elided_table
 from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.builder import attribute_text
 from hlotool.hlo.groups import Groups, device_groups, groups_text
-from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
-from hlotool.passes.cleanup.effects import main_computations, ordered_by_hand
-from hlotool.passes.cleanup.sweep import sweep
-from hlotool.passes.per_device import PerDevice, reads_elided_table
+from hlotool.rewrite.base import Pass, PassContext
+from hlotool.rewrite.sweep import sweep
 
 _REARRANGES = ("copy", "reshape", "transpose")  # done before the sum instead
 _MOST_STEPS = 8  # between the all-reduce and its slice

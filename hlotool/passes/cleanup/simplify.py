@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.effects import Effects, main_computations, touches_host
 from hlotool.hlo import Builder, Instruction, Module, Shape, stages
 from hlotool.hlo.attributes import dot_dimensions
 from hlotool.hlo.builder import attribute_text
 from hlotool.hlo.groups import device_groups, replica_groups
-from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
-from hlotool.passes.cleanup.effects import Effects, main_computations, touches_host
 from hlotool.passes.cleanup.layouts import is_laid_out, needs_its_layout
-from hlotool.passes.cleanup.sweep import Rule, sweep
+from hlotool.rewrite.base import Pass, PassContext
+from hlotool.rewrite.sweep import Rule, sweep
 
 _SHARDING_NOTES = frozenset(
     {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.FuncResultSharding"}

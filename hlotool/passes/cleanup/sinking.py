@@ -6,12 +6,12 @@ from HBM what it could have made from next to nothing.
 
 from __future__ import annotations
 
+from hlotool.analysis.effects import main_computations, touches_host
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.attributes import is_elided
-from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
-from hlotool.passes.cleanup.effects import main_computations, touches_host
-from hlotool.passes.copies import caller_counts
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import caller_counts
 
 _CHEAP = (opcodes.ELEMENTWISE - opcodes.TRANSCENDENTAL - {"divide"}) | {
     "broadcast",

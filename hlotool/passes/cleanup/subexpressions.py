@@ -11,11 +11,11 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.effects import Effects, main_computations
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
-from hlotool.passes.base import Pass, PassContext
-from hlotool.passes.cleanup.effects import Effects, main_computations
-from hlotool.passes.cleanup.sweep import sweep
+from hlotool.rewrite.base import Pass, PassContext
+from hlotool.rewrite.sweep import sweep
 
 _NEVER_MERGED = opcodes.CONTROL_FLOW | {"after-all", "add-dependency", "domain", "opt-barrier", "parameter"}
 _MOST_COMPARED = 16  # instructions of a reducer; larger computations are equal only to themselves

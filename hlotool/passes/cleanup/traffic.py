@@ -8,14 +8,14 @@ The second, which holds for reduce-scatters too, adds in another order, so resul
 
 from __future__ import annotations
 
+from hlotool.analysis.effects import main_computations, ordered_by_hand
 from hlotool.hlo import Builder, Instruction, Module
 from hlotool.hlo.groups import device_groups
 from hlotool.hlo.shape import dtype_bits
-from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
-from hlotool.passes.cleanup.effects import main_computations, ordered_by_hand
-from hlotool.passes.cleanup.sweep import sweep
 from hlotool.passes.sums import reducer_opcode
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.sweep import sweep
 
 _SUMS = ("all-reduce", "reduce-scatter")
 

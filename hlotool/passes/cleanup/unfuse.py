@@ -9,20 +9,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.effects import Effects, main_computations, touches_host
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.attributes import slice_bounds
 from hlotool.hlo.precision import in_reducer_types
 from hlotool.hlo.shape import dtype_bits, is_float
-from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup import bitcasts
 from hlotool.passes.cleanup.convolutions import as_dot
 from hlotool.passes.cleanup.dead_code import remove_dead_code
-from hlotool.passes.cleanup.effects import Effects, main_computations, touches_host
 from hlotool.passes.cleanup.inlining import Inliner
 from hlotool.passes.cleanup.layouts import drop_layouts, is_laid_out
 from hlotool.passes.cleanup.simplify import simplify
-from hlotool.passes.cleanup.sweep import sweep
 from hlotool.passes.cleanup.synchronous import make_synchronous
+from hlotool.rewrite.base import Pass, PassContext
+from hlotool.rewrite.sweep import sweep
 
 # Custom calls that return their operand.
 _HINTS = ("AssumeGatherIndicesInBound", "GatherScatterIndicesBitpacked")

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import ClassVar, get_args
 
 from hlotool.hlo import Computation, HloError, Module
-from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.decompose.driver import COLLECTIVES, Driver, Label
 from hlotool.passes.decompose.options import Choices, Direction, Form, Sums
 from hlotool.passes.decompose.planner import Planner
@@ -22,6 +21,7 @@ from hlotool.passes.decompose.remarks import describe, subject
 from hlotool.passes.decompose.replication import Replication
 from hlotool.passes.decompose.trials import Trials
 from hlotool.passes.lookahead import scratch_copy
+from hlotool.rewrite.base import Pass, PassContext
 
 _NO_GAIN_IN_CONTEXT = (
     "once fused and scheduled, the program is no faster with a ring: other work hides as much"

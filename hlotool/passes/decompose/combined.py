@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from hlotool.hlo import Builder, Instruction, Shape
-from hlotool.passes.copies import renew_channel
+from hlotool.rewrite.copies import renew_channel
 
 
 def detach(combined: Instruction, indices: Collection[int]) -> dict[int, Instruction]:

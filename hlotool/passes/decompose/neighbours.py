@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlotool.costmodel.torus import Torus
 from hlotool.hlo.groups import Groups
+from hlotool.machine.torus import Torus
 from hlotool.passes.decompose.rings import Ring
 
 _Chip = tuple[int, ...]

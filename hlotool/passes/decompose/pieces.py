@@ -6,10 +6,10 @@ from collections.abc import Container, Iterable, Mapping
 
 from hlotool.hlo import Builder, Instruction, Shape
 from hlotool.hlo.attributes import slice_bounds
-from hlotool.passes.copies import slice_text
 from hlotool.passes.decompose.scope import Index, Scope
 from hlotool.passes.decompose.sites import Lanes, Site
 from hlotool.passes.sums import sum_dtype
+from hlotool.rewrite.copies import slice_text
 
 Windows = dict[int, tuple[Index, int]]
 """An offset and a size for each dimension that is cut."""

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from hlotool.costmodel.torus import Torus
 from hlotool.hlo import Instruction
 from hlotool.hlo.groups import Groups, device_groups
+from hlotool.machine.torus import Torus
 from hlotool.passes.decompose.axes import Link
 from hlotool.passes.decompose.neighbours import shortest_ring
 from hlotool.passes.decompose.options import Choices

@@ -11,10 +11,10 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 
+from hlotool.analysis.per_device import PerDevice
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.groups import Groups, device_groups, parse_groups
 from hlotool.hlo.stages import device_count
-from hlotool.passes.per_device import PerDevice
 
 _Value = int | tuple["_Value", ...]
 """The number of a way to sort the devices into those that hold equal data. A tuple may have one each."""

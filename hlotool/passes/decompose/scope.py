@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from hlotool.hlo import Builder, Computation, Instruction, Shape
 from hlotool.hlo.groups import Groups
-from hlotool.passes.copies import slice_text
+from hlotool.rewrite.copies import slice_text
 
 Index = Instruction | int
 State = dict[tuple[object, ...], Instruction]

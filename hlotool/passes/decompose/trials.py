@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from hlotool.hlo import Computation, Module
-from hlotool.passes.base import PassContext
 from hlotool.passes.decompose.driver import Driver, Label, Rewrite
 from hlotool.passes.decompose.planner import Planner
 from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
+from hlotool.rewrite.base import PassContext
 
 _INSTRUCTIONS_TO_TRY = 1200  # a trial takes time in proportion to the computation's length
 _FEWEST_TRIALS = 2

@@ -13,17 +13,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Computation, HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
-from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup import clean_up
-from hlotool.passes.cleanup.effects import main_computations
 from hlotool.passes.fusion.emit import emit
 from hlotool.passes.fusion.groups import Group, Plan
 from hlotool.passes.fusion.loops import plan_loops
 from hlotool.passes.fusion.merging import Limits, Merger
 from hlotool.passes.fusion.prices import CompilerPrices, Prices
 from hlotool.passes.fusion.rules import Weight
+from hlotool.rewrite.base import Pass, PassContext
 
 __all__ = ["Fusion"]
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from hlotool.analysis.effects import ordered_by_hand
 from hlotool.hlo import Computation, Instruction
-from hlotool.passes.cleanup.effects import ordered_by_hand
 from hlotool.passes.fusion.rules import Read, Weight
 
 MOST_INPUTS = 96

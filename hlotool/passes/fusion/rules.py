@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from hlotool.analysis.effects import touches_host
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.shape import dtype_bits, is_float
-from hlotool.passes.cleanup.effects import touches_host
 
 
 class Read(IntEnum):

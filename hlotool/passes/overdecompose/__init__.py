@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlotool.hlo import HloError, Module, opcodes
-from hlotool.passes.base import Pass, PassContext
 from hlotool.passes.cleanup.traffic import shrink_collectives
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.profit import Choice, Chooser
 from hlotool.passes.overdecompose.regions import find_regions
 from hlotool.passes.overdecompose.remarks import report
 from hlotool.passes.overdecompose.rewrite import rewrite
+from hlotool.rewrite.base import Pass, PassContext
 
 __all__ = ["OverDecompose"]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from hlotool.analysis.effects import ordered_by_hand
 from hlotool.hlo import Computation, Instruction, attributes, opcodes
-from hlotool.passes.cleanup.effects import ordered_by_hand
 from hlotool.passes.overdecompose.rules import plan_for
 from hlotool.passes.overdecompose.split import Plan, Split
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hlotool.hlo import Instruction, opcodes
-from hlotool.passes.base import PassContext
 from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.regions import Region, find_regions
 from hlotool.passes.overdecompose.rewrite import rewrite
+from hlotool.rewrite.base import PassContext
 
 LEAST_GAIN = 0.01
 """Of the computation's time. Less is within the model's error, and not worth a larger program."""

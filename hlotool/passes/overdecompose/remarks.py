@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from hlotool.hlo import Instruction, opcodes
-from hlotool.passes.base import PassContext
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.profit import LEAST_GAIN, Choice
 from hlotool.passes.overdecompose.regions import Region
 from hlotool.passes.overdecompose.rules import gives_like_arrays
 from hlotool.passes.overdecompose.split import RESULT, dims_of
+from hlotool.rewrite.base import PassContext
 
 
 def report(flow: Flow, choice: Choice, context: PassContext, *, is_taken: bool) -> None:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping
 
 from hlotool.hlo import Builder, Instruction, attributes, opcodes
 from hlotool.hlo.builder import attribute_text
-from hlotool.passes.copies import renew_channel, slice_text
 from hlotool.passes.overdecompose import pieces
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.rules import IDENTITIES, combiner
 from hlotool.passes.overdecompose.split import Plan, Split
 from hlotool.passes.overdecompose.stagger import stagger
 from hlotool.passes.sums import sum_dtype
+from hlotool.rewrite.copies import renew_channel, slice_text
 
 
 def rewrite(flow: Flow, plans: Mapping[Instruction, Plan], chunks: int) -> None:

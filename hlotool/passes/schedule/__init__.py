@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.effects import main_computations
 from hlotool.hlo import HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
-from hlotool.passes.base import Pass, PassContext
-from hlotool.passes.cleanup.effects import main_computations
 from hlotool.passes.schedule.arrays import separate_arrays
 from hlotool.passes.schedule.forms import kind_of, set_forms
 from hlotool.passes.schedule.scheduler import Scheduler
+from hlotool.rewrite.base import Pass, PassContext
 
 __all__ = ["Schedule"]
 

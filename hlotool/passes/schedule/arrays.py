@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from hlotool.hlo import Builder, Computation, Instruction, opcodes
-from hlotool.passes.base import PassContext
-from hlotool.passes.copies import renew_channel
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import renew_channel
 
 _MOST_SLOWDOWN = 1.1  # each array pays the latency by itself
 

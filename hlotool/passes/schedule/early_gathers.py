@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from hlotool.hlo import Instruction
 from hlotool.passes.schedule.facts import Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
-from hlotool.passes.schedule.loop import Loop, close, unpacked
+from hlotool.rewrite.loop import Loop, close, unpacked
 
 _KINDS = ("all-gather", "dynamic-slice")  # an asynchronous slice fetches from the host
 

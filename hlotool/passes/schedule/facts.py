@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from hlotool.analysis.effects import Effects
+from hlotool.analysis.loops import TripCounts
 from hlotool.costmodel.cost import FREE as NO_COST
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory.liveness import Liveness
 from hlotool.costmodel.timeline import Player
 from hlotool.hlo import Computation, Instruction, Module, opcodes
-from hlotool.hlo.loops import TripCounts
-from hlotool.passes.base import PassContext
-from hlotool.passes.cleanup.effects import Effects
 from hlotool.passes.cleanup.synchronous import collectives_in
+from hlotool.rewrite.base import PassContext
 
 #: These take no time and no memory of their own, and read nothing.
 FREE = frozenset({"parameter", "constant", "get-tuple-element", "tuple", "bitcast"})

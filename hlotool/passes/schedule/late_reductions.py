@@ -11,7 +11,7 @@ from hlotool.hlo import Instruction
 from hlotool.passes.cleanup.synchronous import collectives_in
 from hlotool.passes.schedule.facts import FREE, Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
-from hlotool.passes.schedule.loop import Copies, Loop, close, unpacked
+from hlotool.rewrite.loop import Copies, Loop, close, unpacked
 
 _KINDS = ("all-reduce", "reduce-scatter", "dynamic-update-slice")  # an asynchronous update goes to the host
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Computation, Instruction
-from hlotool.passes.base import PassContext
-from hlotool.passes.cleanup.effects import main_computations
 from hlotool.passes.cleanup.synchronous import collectives_in
-from hlotool.passes.copies import caller_counts
 from hlotool.passes.schedule.early_gathers import EarlyGathers
 from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph
 from hlotool.passes.schedule.late_reductions import LateReductions
 from hlotool.passes.schedule.lean import lean_orders
-from hlotool.passes.schedule.loop import Loop, keep_names
 from hlotool.passes.schedule.search import Allowance, Candidate, best_order
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import caller_counts
+from hlotool.rewrite.loop import Loop, keep_names
 
 _Rewrite = EarlyGathers | LateReductions
 _LEAST_GAIN = 1e-3  # of the loop's time

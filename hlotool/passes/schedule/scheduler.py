@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from hlotool.analysis.effects import main_computations
 from hlotool.costmodel.memory import peak_memory
 from hlotool.hlo import Computation, Module
-from hlotool.passes.base import PassContext
-from hlotool.passes.cleanup.effects import main_computations
 from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph, Order
 from hlotool.passes.schedule.lean import lean_orders
 from hlotool.passes.schedule.pipelining import Pipeliner
 from hlotool.passes.schedule.search import Allowance, Candidate, best_order
+from hlotool.rewrite.base import PassContext
 
 # Where the device's memory is too small for any order, a little more than the least still buys overlap.
 _LEEWAY = 1.03

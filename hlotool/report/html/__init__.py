@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
-from hlotool.advice.findings import Finding
 from hlotool.costmodel.estimate import Estimate
 from hlotool.report.html.data import page_data
 from hlotool.report.units import printable
+from hlotool.tools.findings import Finding
 
 _LIBRARIES = ("d3", "dagre")
 # They share one scope, in this order.

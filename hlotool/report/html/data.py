@@ -11,17 +11,17 @@ from dataclasses import asdict
 from typing import Any
 
 from hlotool import __version__
-from hlotool.advice.breakdowns import totals
-from hlotool.advice.breakdowns.blocks import kernel_blocks
-from hlotool.advice.breakdowns.lanes import LANES, Sheet, sheets
-from hlotool.advice.breakdowns.roofline import roofline
-from hlotool.advice.findings import Finding
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Instruction
 from hlotool.hlo.sources import op_name
 from hlotool.report.lanes import LANE_TITLES
 from hlotool.report.terminal import PLACES
 from hlotool.report.units import printable
+from hlotool.tools.analyze.breakdowns import totals
+from hlotool.tools.analyze.breakdowns.blocks import kernel_blocks
+from hlotool.tools.analyze.breakdowns.lanes import LANES, Sheet, sheets
+from hlotool.tools.analyze.breakdowns.roofline import roofline
+from hlotool.tools.findings import Finding
 
 _LONGEST_TEXT = 400
 _BUFFER_KINDS = ("argument", "output", "constant", "temporary")

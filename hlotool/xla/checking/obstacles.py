@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hlotool.analysis.loops import TripCounts
 from hlotool.hlo import Builder, Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
-from hlotool.hlo.loops import TripCounts
 from hlotool.hlo.stages import device_count
 
 MOST_DEVICES = 64

@@ -1,8 +1,8 @@
-from hlotool.api.modelling import cost_model
 from hlotool.hlo import parse, verify
-from hlotool.passes.base import PassContext
 from hlotool.passes.cleanup.synchronous import make_synchronous
 from hlotool.passes.schedule import Schedule
+from hlotool.rewrite.base import PassContext
+from hlotool.tools.analyze.modelling import cost_model
 
 GATHER = "channel_id=1, replica_groups={{0,1,2,3}}, use_global_device_ids=true, dimensions={0}"
 SHARD, WHOLE, FLAG = "f32[2,8]", "f32[8,8]", "u32[]{:S(2)}"

@@ -6,11 +6,11 @@ import math
 import pytest
 
 import hlotool
-from hlotool.costmodel.chip import load_chip
-from hlotool.costmodel.machine import resolve_machine
-from hlotool.costmodel.torus import Torus
+from hlotool.analysis.loops import TripCounts
 from hlotool.hlo.groups import source_target_pairs
-from hlotool.hlo.loops import TripCounts
+from hlotool.machine.chip import load_chip
+from hlotool.machine.machine import resolve_machine
+from hlotool.machine.torus import Torus
 from hlotool.passes.decompose.neighbours import shortest_ring
 from tests.passes.decompose.cases import MATMUL, decompose, matmul, mesh_groups, over, program
 

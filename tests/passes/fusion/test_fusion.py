@@ -1,7 +1,7 @@
 import pytest
 
 import hlotool
-from hlotool.api.modelling import cost_model
+from hlotool.tools.analyze.modelling import cost_model
 from tests.fixtures.texts import MATMUL, module_of, opcodes_in, rewritten
 
 SMALL, LARGE = "f32[16,16]", "f32[4096,4096]"

@@ -7,11 +7,11 @@ import networkx as nx
 import pytest
 
 import hlotool
-from hlotool.api.modelling import cost_model
 from hlotool.hlo import opcodes
 from hlotool.passes.decompose import DecomposeCollectives
-from hlotool.passes.manager import run_pass
 from hlotool.passes.overdecompose import OverDecompose
+from hlotool.rewrite.manager import run_pass
+from hlotool.tools.analyze.modelling import cost_model
 
 V6E = {"chip": "v6e", "topology": "2x2"}
 

@@ -3,8 +3,8 @@
 import pytest
 
 from hlotool.hlo import parse, verify
-from hlotool.passes.base import PassContext
 from hlotool.passes.overdecompose import OverDecompose
+from hlotool.rewrite.base import PassContext
 
 GROUPS = "replica_groups={{0,1,2,3}}, use_global_device_ids=true, channel_id=1"
 MATMUL = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import hlotool
-from hlotool.passes.base import PassContext
 from hlotool.passes.overdecompose import OverDecompose
+from hlotool.rewrite.base import PassContext
 
 TWO_LAYERS = """HloModule m, num_partitions=4
 sum { a = bf16[] parameter(0)  b = bf16[] parameter(1)  ROOT c = bf16[] add(a, b) }

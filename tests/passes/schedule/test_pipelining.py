@@ -1,9 +1,9 @@
 import pytest
 
+from hlotool.analysis.loops import TripCounts
 from hlotool.hlo import parse
-from hlotool.hlo.loops import TripCounts
-from hlotool.passes.base import PassContext
 from hlotool.passes.fusion import Fusion
+from hlotool.rewrite.base import PassContext
 
 SCAN = """
 body {{

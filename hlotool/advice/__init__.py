@@ -1,1 +1,0 @@
-"""What is wrong with a step, and what else could be tried."""

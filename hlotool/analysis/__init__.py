@@ -1,0 +1,1 @@
+"""What instructions mean. Edits nothing and costs nothing."""

@@ -1,1 +1,0 @@
-"""Wires the parts together: load, prepare, then estimate or optimize."""

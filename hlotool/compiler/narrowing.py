@@ -1,0 +1,124 @@
+"""Stores in bf16 the f32 values that only default-precision matmuls read, as the TPU compiler does.
+
+The MXU rounds such an operand to bf16 anyway, so the compiler rounds it where it is made, which halves its
+traffic in HBM and on the network. For estimates only: it leaves mixed types, and a CPU would compute
+other results.
+"""
+
+from __future__ import annotations
+
+from hlotool.analysis.effects import main_computations
+from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
+
+_Value = tuple[Instruction, int | None]
+"""An array, or an element of a tuple."""
+
+_SENDS = frozenset({"all-gather", "all-to-all", "collective-permute"})
+_PASSES_ON = frozenset({"bitcast", "opt-barrier", "reshape"})
+_MOVES = (
+    _SENDS
+    | _PASSES_ON
+    | {
+        "broadcast",
+        "concatenate",
+        "copy",
+        "dynamic-slice",
+        "dynamic-update-slice",
+        "pad",
+        "slice",
+        "transpose",
+    }
+)
+_WRITES = (_MOVES - _PASSES_ON) | opcodes.ELEMENTWISE | {"convolution", "dot", "fusion"}
+
+
+def narrow_matmul_operands(module: Module) -> int:
+    """Returns how many arrays became bf16."""
+    if not any(
+        x.shape.dtype == "f32" for matmul in module.find("dot", "convolution") for x in matmul.operands
+    ):
+        return 0
+    count = 0
+    for computation in main_computations(module):
+        rounded = _Rounded()
+        rounded.find(computation, [])
+        count += sum(_retype(instruction, rounded.values) for instruction in computation.instructions)
+    return count
+
+
+class _Rounded:
+    """The values that every user rounds to bf16, or hands on to users that do."""
+
+    def __init__(self) -> None:
+        self.values: set[_Value] = set()
+        self._parameters: dict[Instruction, tuple[Instruction, ...]] = {}
+
+    def find(self, computation: Computation, results: list[int | None]) -> None:
+        """`results` are those of the root that its caller rounds."""
+        for value in reversed(computation.instructions):
+            readers: dict[int | None, list[Instruction]] = {index: [] for index in _f32_parts(value)}
+            for user in value.users if readers else ():
+                is_element = user.opcode == "get-tuple-element"
+                for index in readers.keys() & {user.integer("index")} if is_element else readers:
+                    readers[index].append(user)
+            for index, users in readers.items():
+                is_kept = index not in results if value.is_root else not users
+                if not is_kept and all(self._rounds(user, value, index) for user in users):
+                    self.values.add((value, index))
+            if value.opcode == "fusion":
+                self._parameters[value] = value.callees[0].parameters
+                self.find(value.callees[0], [index for index in readers if (value, index) in self.values])
+
+    def _rounds(self, user: Instruction, value: Instruction, index: int | None) -> bool:
+        opcode = opcodes.synchronous(user.opcode)
+        positions = [n for n, operand in enumerate(user.operands) if operand is value]
+        if opcode == "get-tuple-element":
+            return (user, None) in self.values
+        if opcode == "opt-barrier":
+            return (user, index) in self.values
+        if opcode in _SENDS and opcodes.is_async_done(user.opcode):
+            return (user, None) in self.values
+        if index is not None:
+            return False
+        if user.opcode in ("dot", "convolution"):
+            return not user.attr("algorithm") and "high" not in (user.attr("operand_precision") or "").lower()
+        if user.opcode == "fusion":
+            return all((self._parameters[user][n], None) in self.values for n in positions)
+        if user.opcode == "tuple":
+            return all((user, n) in self.values for n in positions)
+        if opcode in _SENDS and opcodes.is_async_start(user.opcode):
+            return (user, 1) in self.values
+        return (
+            user.shape.dtype == "bf16"
+            if opcode == "convert"
+            else opcode in _MOVES and (user, None) in self.values
+        )
+
+
+def _f32_parts(value: Instruction) -> list[int | None]:
+    if value.shape.is_tuple:
+        return [
+            n for n, element in enumerate(value.shape.elements) if element.dtype == "f32" and element.dims
+        ]
+    return [None] if value.shape.dtype == "f32" and value.shape.dims else []
+
+
+def _retype(instruction: Instruction, rounded: set[_Value]) -> int:
+    opcode, shape, operands = instruction.opcode, instruction.shape, instruction.operands
+    parts = [index for index in _f32_parts(instruction) if (instruction, index) in rounded]
+    if not parts:
+        return 0
+    if opcode == "get-tuple-element":
+        instruction.shape = operands[0].shape.elements[instruction.integer("index")]
+    elif opcode == "tuple":
+        instruction.shape = Shape.tuple_of(operand.shape for operand in operands)
+    elif opcode in _PASSES_ON:
+        instruction.shape = operands[0].shape if shape.is_tuple else shape.with_dtype(operands[0].shape.dtype)
+    elif opcode in _WRITES or opcodes.synchronous(opcode) in _SENDS:
+        if opcode.removesuffix("-start") in _SENDS:
+            builder = Builder(instruction.computation, like=instruction)
+            instruction.set_operand(0, builder.convert(operands[0], "bf16"))
+        elements = [e.with_dtype("bf16") if n in parts else e for n, e in enumerate(shape.elements)]
+        instruction.shape = Shape.tuple_of(elements) if shape.is_tuple else shape.with_dtype("bf16")
+        return len(parts)
+    return 0

@@ -1,0 +1,159 @@
+"""Puts in host memory the arrays that a program offloads, as the TPU compiler does. For estimates only.
+
+Before compiling, offloading is only a note: `MoveToHost` on a value, and `MoveToDevice` where it is read
+back. They become asynchronous copies. Where the value is written into a loop's stack, the whole stack moves
+to the host, and `schedule` then overlaps each write with the next trip and each read with the one before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+
+from hlotool.analysis.effects import HOST_MEMORY, main_computations
+from hlotool.hlo import Builder, Instruction, Layout, Module, Shape
+from hlotool.rewrite.sweep import sweep
+
+_OUT, _BACK = "MoveToHost", "MoveToDevice"
+
+_Place = tuple[Instruction, int | None]
+"""An array, or an element of a tuple."""
+
+
+def offload_to_host(module: Module) -> list[str]:
+    """Returns sentences on what it assumed. The notes go, since they would stand in the way of fusion."""
+    notes = {call: way for call in module.find("custom-call") if (way := _direction(call))}
+    arguments = _host_arguments(module)
+    if not notes and not arguments:
+        return []
+    sent = [start for note, way in notes.items() if way == _OUT for start in _writes_of(note) or [note]]
+    loops = {callee.parameters[0]: loop for loop in module.find("while") for callee in loop.callees}
+    buffers = [_buffer(start, loops, arguments) for start in (*arguments, *sent)]
+    for instruction, index in (place for buffer in buffers for place in buffer):
+        instruction.shape = _on_host(instruction.shape, index)
+
+    def rewrite(instruction: Instruction) -> Instruction | None:
+        if instruction not in notes:
+            return _as_transfer(instruction)
+        source = instruction.operands[0]
+        return source if source.shape.memory_space == instruction.shape.memory_space else _copy(instruction)
+
+    for computation in main_computations(module):
+        sweep(computation, rewrite)
+    sentences = []
+    if moved := sum(map(bool, buffers)):
+        sentences.append(
+            f"Arrays that are marked for offloading are taken to be on the host ({moved} in all)."
+        )
+    if left := len(buffers) - moved:
+        sentences.append(
+            f"Arrays that are marked for offloading but couldn't be followed stay in HBM ({left} in all), so "
+            "the step may be far longer: analyze a compiled dump."
+        )
+    return sentences
+
+
+def _direction(call: Instruction) -> str | None:
+    if call.opcode != "custom-call" or len(call.operands) != 1:
+        return None
+    target = call.string("custom_call_target")
+    if target == "annotate_device_placement":  # as it is called before partitioning
+        return _OUT if call.mentions('_host"') else _BACK
+    return target if target in (_OUT, _BACK) else None
+
+
+def _host_arguments(module: Module) -> set[Instruction]:
+    signature = module.attrs.get("entry_computation_layout", "")
+    if f"S({HOST_MEMORY})" not in signature:
+        return set()
+    declared = Shape.parse(signature.removeprefix("{").partition("->")[0]).elements
+    pairs = zip(module.entry.parameters, declared, strict=False)
+    return {parameter for parameter, shape in pairs if shape.memory_space == HOST_MEMORY}
+
+
+def _copy(note: Instruction) -> Instruction:
+    source, builder = note.operands[0], Builder(note.computation, like=note)
+    start = builder.op("copy-start", source, shape=Shape.tuple_of([note.shape, source.shape, Shape("u32")]))
+    return builder.op("copy-done", start, shape=note.shape)
+
+
+def _fresh(builder: Builder, shape: Shape) -> Instruction:
+    return builder.op("custom-call", shape=shape, custom_call_target='"AllocateBuffer"')
+
+
+def _writes_of(value: Instruction) -> list[Instruction]:
+    while len(value.users) == 1 and value.users[0].opcode in ("broadcast", "reshape"):
+        value = value.users[0]
+    return [
+        user for user in value.users if user.opcode == "dynamic-update-slice" and user.operands[1] is value
+    ]
+
+
+def _buffer(
+    start: Instruction, loops: dict[Instruction, Instruction], arguments: Set[Instruction]
+) -> list[_Place]:
+    """Every name of its buffer. Empty if anything but notes, slices and updates touches it."""
+    found: dict[_Place, None] = {(start, None): None}
+    pending = list(found)
+    while pending:
+        for place in _same_buffer(*pending.pop(), loops, arguments):
+            if place is None:
+                return []
+            if place not in found:
+                found[place] = None
+                pending.append(place)
+    return list(found)
+
+
+def _same_buffer(
+    value: Instruction, index: int | None, loops: dict[Instruction, Instruction], arguments: Set[Instruction]
+) -> Iterator[_Place | None]:
+    opcode = value.opcode
+    if opcode == "while":
+        body, condition = value.callee("body"), value.callee("condition")
+        yield from (
+            (x, index) for x in (value.operands[0], body.root, *body.parameters, *condition.parameters)
+        )
+    elif opcode == "parameter" and value in loops:
+        yield loops[value], index
+    elif opcode == "get-tuple-element" and index is None:
+        yield value.operands[0], value.integer("index")
+    elif opcode == "tuple" and index is not None:
+        yield value.operands[index], None
+    elif opcode in ("dynamic-update-slice", "opt-barrier"):
+        yield value.operands[0], index
+    elif opcode == "broadcast":
+        return  # the zeros that it starts as, which other stacks may share
+    elif _direction(value) != _OUT and value not in arguments:
+        yield None
+    for user in value.users:
+        if user.opcode == "get-tuple-element":
+            yield from [(user, None)] * (user.integer("index") == index)
+        elif user.opcode == "tuple" and index is None:
+            yield from ((user, n) for n, operand in enumerate(user.operands) if operand is value)
+        elif user.opcode in ("while", "opt-barrier", "dynamic-update-slice") and user.operands[0] is value:
+            yield user, index
+        elif _direction(user) == _OUT:
+            yield user, None
+        elif user.opcode != "dynamic-slice" and _direction(user) != _BACK:
+            yield None
+
+
+def _on_host(shape: Shape, index: int | None) -> Shape:
+    if index is not None:
+        return Shape.tuple_of(_on_host(e, None) if n == index else e for n, e in enumerate(shape.elements))
+    return Shape(shape.dtype, shape.dims, Layout(shape.minor_to_major, f"S({HOST_MEMORY})"))
+
+
+def _as_transfer(instruction: Instruction) -> Instruction | None:
+    opcode, operands, builder = instruction.opcode, instruction.operands, Builder(instruction.computation)
+    if opcode == "broadcast" and instruction.shape.memory_space == HOST_MEMORY:
+        return _fresh(builder, instruction.shape)
+    if (
+        opcode not in ("dynamic-slice", "dynamic-update-slice")
+        or operands[0].shape.memory_space != HOST_MEMORY
+    ):
+        return None
+    state = [Shape.tuple_of(operand.shape for operand in operands), instruction.shape, Shape("u32")]
+    start = builder.clone(instruction, operands, shape=Shape.tuple_of(state))
+    start.opcode = f"{opcode}-start"
+    return builder.op(f"{opcode}-done", start, shape=instruction.shape)

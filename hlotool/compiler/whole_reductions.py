@@ -1,0 +1,60 @@
+"""Turns into all-reduces the reduce-scatters that the TPU compiler does that way. For estimates only.
+
+Over a whole slice that has three axes, or is a square of more than four devices, a TensorCore doesn't
+scatter a sum. It gives all of it to every device, which then takes a slice.
+"""
+
+from __future__ import annotations
+
+from hlotool.analysis.effects import main_computations
+from hlotool.hlo import Builder, Instruction, Module, Shape
+from hlotool.hlo.groups import device_groups
+from hlotool.machine.machine import Machine
+from hlotool.rewrite.sweep import sweep
+
+
+def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
+    """As seen with libtpu 0.0.42 and 0.0.53, on slices of v5e, v5p and v6e."""
+    axes = [length for length in machine.topology if length > 1]
+    is_large_square = len(axes) == 2 and axes[0] == axes[1] and machine.slice_devices > 4
+    if machine.driver == "sparsecore" or not (len(axes) == 3 or is_large_square):
+        return False
+    return len(device_groups(collective)[0]) == machine.slice_devices == machine.devices
+
+
+def reduce_whole_arrays(module: Module, machine: Machine) -> list[str]:
+    """Returns a sentence if it changed anything. A module written by hand keeps the collectives it names."""
+    if "partitioner" not in module.hints and "_spmd" not in module.entry.name:
+        return []
+    scatters = {
+        op
+        for op in module.find("reduce-scatter", "reduce-scatter-start")
+        if len(op.operands) == 1 and cannot_scatter(op, machine)
+        if op.opcode == "reduce-scatter" or [user.opcode for user in op.users] == ["reduce-scatter-done"]
+    }
+    if not scatters:
+        return []
+
+    def rewrite(op: Instruction) -> Instruction | None:
+        b = Builder(op.computation, like=op)
+        if op.opcode == "reduce-scatter-done" and op.operands[0].opcode == "all-reduce-start":
+            return _part(b, b.op("all-reduce-done", *op.operands, shape=op.operands[0].shape), op.shape)
+        if op not in scatters:
+            return None
+        total = b.clone(op, op.operands, shape=op.operands[0].shape)
+        total.opcode = op.opcode.replace("reduce-scatter", "all-reduce")
+        del total.attrs["dimensions"]
+        return _part(b, total, op.shape) if op.opcode == "reduce-scatter" else total
+
+    for computation in main_computations(module):
+        sweep(computation, rewrite)
+    return [
+        f"Reduce-scatters over the whole slice ({len(scatters)} in all) are timed as all-reduces, which send "
+        "twice as much: on this topology the TPU compiler does them so, unless it offloads them."
+    ]
+
+
+def _part(b: Builder, total: Instruction, shape: Shape) -> Instruction:
+    """Which part each device keeps makes no difference to the time."""
+    offsets = [b.op("partition-id", shape="u32[]")] * shape.rank
+    return b.op("dynamic-slice", total, *offsets, shape=shape, dynamic_slice_sizes=shape.dims)

@@ -1,0 +1,1 @@
+"""Chips, slices, device placement and the compiler's flags. Reads no module."""

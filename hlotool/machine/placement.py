@@ -1,0 +1,115 @@
+"""Where each logical device sits on the torus: the choice that JAX's `create_device_mesh` makes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import combinations, pairwise, product
+
+from hlotool.hlo import Module, opcodes
+from hlotool.hlo.groups import replica_groups
+from hlotool.machine.machine import Machine
+
+Place = tuple[int, ...]
+"""A chip's coordinates, then the core."""
+
+# Small slices are ordered as a ring, whatever the mesh. Each lists devices by their hardware number.
+_SQUARE = (0, 1, 3, 2)
+_TWO_BY_FOUR = (0, 1, 2, 3, 7, 6, 5, 4)
+_TRAY_OF_PAIRS = (0, 1, 2, 3, 6, 7, 4, 5)
+_RINGS = {
+    ("v2", 8): _TRAY_OF_PAIRS,
+    ("v3", 8): _TRAY_OF_PAIRS,
+    **{(chip, 4): _SQUARE for chip in ("v5e", "v6e")},
+    **{(chip, 8): _TWO_BY_FOUR for chip in ("v5e", "v6e")},
+    **{(chip, 16): (0, 1, 2, 3, 7, 6, 5, 9, 10, 11, 15, 14, 13, 12, 8, 4) for chip in ("v5e", "v6e")},
+    ("v5p", 8): (0, 1, 3, 2, 6, 7, 5, 4),
+    **{("7x", n): tuple(d + tray for tray in range(0, n, 8) for d in _TRAY_OF_PAIRS) for n in (8, 16, 32)},
+}
+_TELLING_SHARE = 0.05
+
+
+def places(machine: Machine) -> Sequence[Place]:
+    """The place of each logical device of one slice."""
+    sides = (*machine.topology, machine.devices_per_chip)
+    mesh = machine.mesh if machine.mesh and math.prod(machine.mesh) == math.prod(sides) else None
+    return _places(machine.chip.name, sides, mesh or (math.prod(sides),))
+
+
+@lru_cache(maxsize=16)
+def _places(chip: str, sides: tuple[int, ...], mesh: tuple[int, ...]) -> Sequence[Place]:
+    count = math.prod(sides)
+    ring = _RINGS.get((chip, count))
+    if chip in ("v5e", "v6e") and count == 16 and (sides[0] != 4 or max(mesh) < count):
+        ring = None
+    if chip == "7x" and max(sides[:2]) > 2:
+        ring = None
+    if ring or chip in ("v2", "v3"):
+        *axes, cores = sides
+        numbered = [(*reversed(at[:-1]), at[-1]) for at in product(*map(range, (*reversed(axes), cores)))]
+        return [numbered[number] for number in ring or range(count)]
+    factors = _whole_axes(sides, mesh) or _split_axes(sides, mesh)
+    found: list[Place] = [(0,) * len(sides)]
+    for logical, taken in enumerate(factors):
+        for axis, size in enumerate(taken):
+            step = math.prod(later[axis] for later in factors[logical + 1 :])
+            found = [(*at[:axis], at[axis] + i * step, *at[axis + 1 :]) for at in found for i in range(size)]
+    return found
+
+
+def _whole_axes(sides: tuple[int, ...], mesh: tuple[int, ...]) -> list[tuple[int, ...]] | None:
+    """Each mesh axis, last first, takes as many whole physical axes as multiply to its size."""
+    free, factors = list(range(len(sides))), []
+    for size in reversed(mesh):
+        choices = (axes for n in range(len(free), -1, -1) for axes in combinations(free, n))
+        axes = next((axes for axes in choices if math.prod(sides[a] for a in axes) == size), None)
+        if axes is None:
+            return None
+        free = [axis for axis in free if axis not in axes]
+        factors.append(tuple(side if axis in axes else 1 for axis, side in enumerate(sides)))
+    return factors[::-1]
+
+
+def _split_axes(sides: tuple[int, ...], mesh: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Each mesh axis, last first, takes factors: of whole axes if it can, then of those already split."""
+    left, factors = sides, []
+
+    def merit(taken: tuple[int, ...]) -> tuple[object, ...]:
+        whole = [n for n, side in zip(taken, sides, strict=True) if n == side > 1]
+        begun = [n for n, side, rest in zip(taken, sides, left, strict=True) if rest < side]
+        return math.prod(whole), len(whole), math.prod(begun), taken
+
+    for size in reversed(mesh):
+        taken = max(_factorings(size, left), key=merit)
+        left = tuple(rest // n for rest, n in zip(left, taken, strict=True))
+        factors.append(taken)
+    return factors[::-1]
+
+
+def _factorings(size: int, sides: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    divisors = ([n for n in range(1, side + 1) if side % n == 0 == size % n] for side in sides)
+    return (taken for taken in product(*divisors) if math.prod(taken) == size)
+
+
+def infer_mesh(module: Module, devices: int) -> tuple[int, ...] | None:
+    """The mesh of a slice whose axes are the module's replica groups, or None if they show none.
+
+    Groups that carry little are ignored: the partitioner makes odd ones to reshard small arrays.
+    """
+    carried: Counter[tuple[int, int]] = Counter()
+    for instruction in module.instructions():
+        if opcodes.synchronous(instruction.opcode) in opcodes.COLLECTIVE and instruction.operands:
+            group = next(iter(replica_groups(instruction)), ())
+            if len(group) > 1 and group[-1] - group[0] == (group[1] - group[0]) * (len(group) - 1):
+                size = max(instruction.shape.unpadded_bytes, instruction.operands[0].shape.unpadded_bytes)
+                carried[group[1] - group[0], len(group)] += size
+    cuts = {1, devices}
+    for (stride, size), amount in carried.most_common():
+        wanted = sorted(cuts | {min(stride, devices), min(stride * size, devices)})
+        nests = stride > 0 and all(outer % inner == 0 for inner, outer in pairwise(wanted))
+        if nests and amount >= _TELLING_SHARE * carried.total():
+            cuts = set(wanted)
+    mesh = tuple(outer // inner for inner, outer in pairwise(sorted(cuts)))[::-1]
+    return mesh if len(mesh) > 1 else None

@@ -1,0 +1,1 @@
+"""The kit that every pass is written with."""

@@ -1,0 +1,53 @@
+"""A module's Pallas kernels with their blocks, for advice on tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Unpack
+
+from hlotool.costmodel.kernels import KernelOptions, KernelWork, kernel_works
+from hlotool.costmodel.kernels.call import Call, bind
+from hlotool.costmodel.kernels.constants import Constants
+from hlotool.costmodel.kernels.fallback import kernel_config
+from hlotool.costmodel.kernels.masks import Blocking, Mask
+from hlotool.costmodel.kernels.splash import attention_blocks
+from hlotool.hlo import Instruction, Module
+from hlotool.tools.analyze.modelling import ModelOptions
+
+
+@dataclass(frozen=True)
+class CountedKernel:
+    call: Call
+    work: KernelWork
+    attention: tuple[Blocking, Mask, bool] | None
+    """For Splash or flash attention: its blocks, its mask, and whether it holds keys while queries go by."""
+
+
+def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Instruction, CountedKernel]:
+    """Those whose body could be read and counted."""
+    from hlotool.xla.kernels import read_kernel  # loads jaxlib
+
+    window, constants = options.get("attention_window"), Constants(module)
+    known = KernelOptions(group_imbalance=options.get("group_imbalance", 1.0), attention_window=window)
+    works = kernel_works(module, read_kernel, options=known)
+    calls = {
+        instruction: bind(instruction, read_kernel(kernel_config(instruction)["body"]), constants)
+        for instruction, work in works.items()
+        if work.source == "body"
+    }
+    return {
+        instruction: CountedKernel(
+            call, works[instruction], attention_blocks(call, calls.values(), window) or _flash_blocks(call)
+        )
+        for instruction, call in calls.items()
+    }
+
+
+def _flash_blocks(call: Call) -> tuple[Blocking, Mask, bool] | None:
+    """JAX's flash attention has no tables. It takes queries and keys first, and is causal or full."""
+    kernel = call.kernel
+    shapes = [array.dims for array in call.arrays[:2]] + [block.dims for block in kernel.buffers[:2]]
+    if not kernel.name.startswith("_flash_attention") or [len(dims) for dims in shapes] != [4] * 4:
+        return None
+    mask = Mask() if kernel.mask_hints.ordered else Mask(right=None)
+    return Blocking(*(dims[2] for dims in shapes)), mask, "dkv" in kernel.name

@@ -1,0 +1,114 @@
+"""Sets the times that a real profile measured beside the model's, op by op."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+from hlotool.hlo import HloError, Module
+from hlotool.inputs.choice import Option, choose, listing
+from hlotool.inputs.events import Profile
+from hlotool.inputs.loading import load, module_of
+from hlotool.inputs.measured import MeasuredOp, MeasuredProgram, measure
+from hlotool.inputs.profiles import read_profile
+from hlotool.inputs.protos import modules_in_proto
+from hlotool.tools.compare.op_predictions import Model, Prediction, from_module, from_own_text
+from hlotool.tools.compare.result import ComparedOp, Comparison
+
+_MEGACORE_CHIPS = ("v4", "v5p")
+_ASYNCHRONOUS = re.compile(r"(?:^send|^recv|-start|-update|-done)$")
+_WAITS = "asynchronous: the profile times the wait, not the transfer"
+
+
+def compare(
+    profile: str | os.PathLike[str],
+    dump: Module | str | os.PathLike[str] | None = None,
+    *,
+    module: str | int | None = None,
+    chip: str | None = None,
+    topology: str | None = None,
+    slices: int | None = None,
+    mesh: str | None = None,
+    vmem_limit: str | None = None,
+) -> Comparison:
+    """Compare a profile (.xplane.pb, .trace.json.gz or their folder) with the model.
+
+    `dump` is the compiled module, or its path, where the profile doesn't hold it. `module` chooses
+    among the profile's programs; the default is the dump's, else the one that took longest.
+    """
+    recorded = read_profile(profile)
+    choice = None if module is None else str(module)
+    given = dump if dump is None or isinstance(dump, Module) else _load_dump(dump, recorded, choice)
+    chip = chip or recorded.chip or (given.hints.get("chip") if given else None)
+    megacore = chip in _MEGACORE_CHIPS if recorded.megacore is None else recorded.megacore
+    programs = measure(recorded, megacore=megacore)
+    if choice is None and given and any(program.name == given.name for program in programs):
+        choice = given.name
+    program, notes = _choose_program(programs, choice, recorded)
+    if chip is None:
+        notes.append("The profile doesn't name its chip: give it with --chip.")
+
+    machine = {"chip": chip, "topology": topology, "slices": slices, "mesh": mesh, "vmem_limit": vmem_limit}
+    model = Model({key: value for key, value in machine.items() if value is not None}, chip)
+    if compiled := given or _embedded_module(recorded, program):
+        step_seconds, predict = from_module(compiled, program, model)
+    else:
+        step_seconds, predict = None, from_own_text(model)
+        notes.append("The profile holds no module, so each op was timed alone, from its own text.")
+    ops = [_compared(op, Prediction(reason=_WAITS) if _waits(op) else predict(op)) for op in program.ops]
+    return Comparison(
+        program=program.name,
+        chip=model.chip,
+        runs=program.runs,
+        measured_step_seconds=program.seconds,
+        predicted_step_seconds=step_seconds,
+        ops=tuple(sorted(ops, key=lambda op: -op.total_seconds)),
+        notes=tuple(notes),
+        assumptions=tuple(model.assumptions),
+    )
+
+
+def _load_dump(path: str | os.PathLike[str], profile: Profile, choice: str | None) -> Module:
+    if path != "-" and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a path that is too long)
+        # A dump folder holds every program, and its largest may not be the one that took longest.
+        program, _ = _choose_program(measure(profile, megacore=False), choice, profile)
+        with contextlib.suppress(HloError):
+            return load(path, module=program.name)
+    return load(path)
+
+
+def _choose_program(
+    programs: list[MeasuredProgram], choice: str | None, profile: Profile
+) -> tuple[MeasuredProgram, list[str]]:
+    """The program, and the notes on how it was found."""
+    if not programs:
+        hint = "Record it again, with the profiler's default options."
+        raise HloError("this profile has only loops and calls", source=profile.source, hint=hint)
+    options = [
+        Option(program.name, round(program.runs * program.op_seconds * 1e12), number=number)
+        for number, program in enumerate(programs, 1)
+    ]
+    chosen = choose(options, choice, profile.source)
+    notes = list(profile.notes)
+    if len(programs) > 1:
+        notes.append(
+            f"Took program {chosen.label}; --module chooses another. By time: {listing(options, 4)}."
+        )
+    return programs[chosen.number - 1], notes
+
+
+def _embedded_module(profile: Profile, program: MeasuredProgram) -> Module | None:
+    proto = profile.hlo_protos.get(program.label)
+    return module_of(modules_in_proto(bytes(proto), profile.source)[0].read()) if proto else None
+
+
+def _waits(op: MeasuredOp) -> bool:
+    """The ends of a collective that is fused with compute are fusions, known only by their names."""
+    return any(_ASYNCHRONOUS.search(word) for word in (op.opcode, op.name.partition(".")[0]))
+
+
+def _compared(op: MeasuredOp, prediction: Prediction) -> ComparedOp:
+    return ComparedOp(
+        op.name, op.opcode, op.runs, op.seconds, prediction.seconds, prediction.resource, prediction.reason
+    )

@@ -1,0 +1,221 @@
+"""HLO from a JAX function or script, for any chip and topology, with no TPU and no model in memory."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hlotool.hlo.errors import HloError
+from hlotool.machine.machine import Machine, resolve_machine
+from hlotool.xla import stages
+from hlotool.xla.environment import require_libtpu
+from hlotool.xla.program import Program
+from hlotool.xla.script.capture import capture, requested_devices
+from hlotool.xla.target import VMEM_LIMIT_FLAG, Target, flags_for_collectives
+
+STAGES = ("lowered", "partitioned", "compiled")
+PARTITIONERS = ("cpu", "tpu")
+_DEFAULT_DEVICES = 8
+
+
+def dump(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    stage: str = "partitioned",
+    chip: str | None = None,
+    topology: str | None = None,
+    slices: int | None = None,
+    mesh: str | None = None,
+    vmem_limit: str | None = None,
+    collectives: str = "as-compiled",
+    partitioner: str = "cpu",
+    compiler_options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+) -> str:
+    """The HLO text of `function(*args, **kwargs)` on a TPU. The function is traced, never run.
+
+    It may be jitted already. The arguments may be arrays or `jax.ShapeDtypeStruct`s, and their shardings
+    may be over a `jax.sharding.AbstractMesh` of any size. `timeout` limits the compiler, in seconds.
+    """
+    machine_options = _machine_options(chip, topology, slices, mesh, vmem_limit, collectives)
+    job = _Job(stage, partitioner, machine_options, dict(compiler_options or {}), timeout, _ignore)
+    from hlotool.xla.lowering import lower_function  # imports JAX
+
+    program = lower_function(function, args, kwargs or {}, target_of(job.any_machine()))
+    return job.text(program, job.machine(program.devices))
+
+
+def dump_script(
+    script: str | os.PathLike[str],
+    args: Sequence[str] = (),
+    *,
+    module: str | int | None = None,
+    stage: str = "partitioned",
+    chip: str | None = None,
+    topology: str | None = None,
+    slices: int | None = None,
+    mesh: str | None = None,
+    vmem_limit: str | None = None,
+    collectives: str = "as-compiled",
+    partitioner: str = "cpu",
+    compiler_options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+    log: Callable[[str], None] | None = None,
+) -> str:
+    """The HLO text of the largest computation that `python SCRIPT ARGS...` would jit on a TPU slice.
+
+    `module` names or numbers another. `log` gets the script's output, notes and progress, a line at a time,
+    in place of standard error. `timeout` limits the script and the compiler, each in seconds.
+    """
+    log = log or _to_stderr
+    machine_options = _machine_options(chip, topology, slices, mesh, vmem_limit, collectives)
+    job = _Job(stage, partitioner, machine_options, dict(compiler_options or {}), timeout, log)
+    path = Path(script)
+    machine = job.machine(_devices_for(path, mesh, slices))
+    log(f"Running {path} on a stand-in for {_describe(machine)}")
+    for assumption in machine.assumptions:
+        log(f"note: {assumption}")
+    choice = None if module is None else str(module)
+    captured = capture(path, args, target_of(machine), choice=choice, on_output=log, timeout=timeout)
+    for note in captured.notes:
+        log(f"note: {note}")
+    return job.text(captured.program, machine)
+
+
+def program_text(
+    program: Program, stage: str, machine: Mapping[str, Any], partitioner: str, partition: Callable[..., str]
+) -> str:
+    """The dump of a program that is lowered already. `partition` stands in for `stages.partitioned_text`."""
+    job = _Job(stage, partitioner, dict(machine), {}, None, _ignore, partition)
+    return job.text(program, job.machine(program.devices))
+
+
+@dataclass(frozen=True)
+class _Job:
+    stage: str
+    partitioner: str
+    machine_options: dict[str, Any]
+    compiler_options: dict[str, Any]
+    timeout: float | None
+    log: Callable[[str], None]
+    partition: Callable[..., str] = stages.partitioned_text
+
+    def __post_init__(self) -> None:
+        for name, known in (("stage", STAGES), ("partitioner", PARTITIONERS)):
+            if getattr(self, name) not in known:
+                raise HloError(
+                    f"unknown {name} {getattr(self, name)!r}", hint=f"Give one of {', '.join(known)}."
+                )
+        if self.needs_libtpu:
+            require_libtpu("the compiled stage" if self.stage == "compiled" else "the TPU's partitioner")
+
+    @property
+    def needs_libtpu(self) -> bool:
+        return self.stage == "compiled" or (self.stage, self.partitioner) == ("partitioned", "tpu")
+
+    def any_machine(self) -> Machine:
+        """A machine with the right chip, for before the number of devices is known."""
+        options: dict[str, Any] = self.machine_options | {"mesh": None}
+        return resolve_machine(None, **options)
+
+    def machine(self, devices: int) -> Machine:
+        """The topology that was asked for, or else one that has `devices` over all slices."""
+        slices = self.any_machine().slices
+        per_slice = None if self.machine_options["topology"] else math.ceil(devices / slices)
+        return resolve_machine(per_slice, **self.machine_options)
+
+    def text(self, program: Program, machine: Machine) -> str:
+        machine = self._fit(program, machine)
+        tpu = target_of(machine)
+        options = self._flags(machine) | self.compiler_options
+        if not self.needs_libtpu and (
+            self.compiler_options or self.machine_options["collectives"] != "as-compiled"
+        ):
+            self.log(
+                "note: --flag and --collectives are for the TPU compiler, which this stage doesn't run. "
+                "Use --stage compiled, or give --collectives to analyze."
+            )
+        if self.stage == "lowered":
+            text = stages.lowered_text(program, timeout=self.timeout)
+        elif self.stage == "partitioned":
+            self.log(
+                f"Partitioning {program.name} with the {self.partitioner.upper()} compiler's partitioner"
+            )
+            text = self.partition(
+                program, options, tpu=tpu if self.needs_libtpu else None, timeout=self.timeout
+            )
+        else:
+            self.log(f"Compiling {program.name} for {_describe(machine)}")
+            text = stages.compiled_text(program, options, tpu=tpu, timeout=self.timeout)
+        header, _, body = text.partition("\n")
+        return f"{header}\n{self._comment(program, machine, options)}\n{body}"
+
+    def _fit(self, program: Program, machine: Machine) -> Machine:
+        """A program may leave devices idle, but can't have more than there are."""
+        if program.devices > machine.devices:
+            # Either it has a device for each core, or this refuses it.
+            return resolve_machine(program.devices, **self.machine_options)
+        if program.devices < machine.devices:
+            self.log(f"note: {program.name} uses {program.devices} of the {machine.devices} devices.")
+        return machine
+
+    def _flags(self, machine: Machine) -> dict[str, Any]:
+        flags = flags_for_collectives(self.machine_options["collectives"], machine.chip.name)
+        if self.machine_options["collectives"] == "coprocessor":
+            self.log("note: No compiler flag asks for coprocessor collectives. Give that option to analyze.")
+        if self.machine_options["vmem_limit"] is not None:
+            flags[VMEM_LIMIT_FLAG] = machine.vmem_limit // 1024
+        return flags
+
+    def _comment(self, program: Program, machine: Machine, options: dict[str, Any]) -> str:
+        """Tells `analyze` what the text itself doesn't. XLA skips comments."""
+        # An assumed chip is left for `analyze` to assume, and to say so, unless the text depends on it.
+        chip_matters = self.needs_libtpu or not machine.chip_is_assumed
+        facts: dict[str, Any] = {"chip": machine.chip.name} if chip_matters else {}
+        if program.devices == machine.devices and (chip_matters or self.machine_options["topology"]):
+            facts["topology"] = "x".join(map(str, machine.topology))
+            facts["slices"] = machine.slices
+        if program.mesh:
+            facts["mesh"] = ",".join(map(str, program.mesh))
+        if limit := (program.tpu_flags() | options).get(VMEM_LIMIT_FLAG):
+            facts["vmem_limit"] = f"{limit}KiB"
+        if self.stage != "lowered":
+            facts["partitioner"] = "tpu" if self.needs_libtpu else "cpu"
+        words = (f"{key}={value}" for key, value in facts.items() if len(str(value).split()) == 1)
+        return f"// hlotool: {' '.join(words)}"
+
+
+def _machine_options(*values: Any) -> dict[str, Any]:
+    return dict(zip(("chip", "topology", "slices", "mesh", "vmem_limit", "collectives"), values, strict=True))
+
+
+def _devices_for(script: Path, mesh: str | None, slices: int | None) -> int:
+    """How many devices a script gets when no topology says."""
+    sizes = [size.strip() for size in mesh.split(",")] if isinstance(mesh, str) else []
+    if sizes and all(size.isdecimal() for size in sizes):
+        return math.prod(map(int, sizes))
+    return requested_devices(script) or _DEFAULT_DEVICES * (slices or 1)
+
+
+def target_of(machine: Machine) -> Target:
+    return Target(machine.chip.name, tuple(machine.topology), machine.slices, machine.devices)
+
+
+def _describe(machine: Machine) -> str:
+    slices = f"{machine.slices} slices of " if machine.slices > 1 else ""
+    return f"{slices}{machine.chip.name} {'x'.join(map(str, machine.topology))} ({machine.devices} devices)"
+
+
+def _ignore(line: str) -> None:
+    """The function form is silent."""
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)

@@ -1,0 +1,106 @@
+"""Running out of HBM or of VMEM, and matmuls that more VMEM would speed up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hlotool.costmodel.memory import LiveBuffer, MemoryProfile
+from hlotool.costmodel.tensorcore import TensorCore
+from hlotool.machine.flags import vmem_flag, vmem_limits
+from hlotool.tools.analyze.fit import over_vmem_limit
+from hlotool.tools.findings.step import Flaw, Step
+from hlotool.units import rounded
+
+_BUFFERS_NAMED = 8
+_WORTH_RETILING = 0.05  # of an op's time: less is the noise of one tiling against another
+_ROOMY = 3 / 4  # of VMEM; the rest is for prefetches
+
+
+def out_of_hbm(step: Step) -> Iterator[Flaw]:
+    memory, room = step.estimate.memory, step.machine.hbm_bytes
+    if memory.peak_bytes <= room:
+        return
+    largest, excess = memory.buffers[0], memory.peak_bytes - room
+    yield Flaw(
+        "out-of-hbm",
+        largest.instruction,
+        f"Out of HBM: {rounded(memory.peak_bytes)} on a {rounded(room)} device. The largest buffer is "
+        f"{largest.instruction.name}, {largest.shape.bare}: {rounded(largest.bytes)}",
+        _hbm_remedy(memory, largest, excess),
+        size=excess,
+        others=tuple(buffer.instruction for buffer in memory.buffers[1:_BUFFERS_NAMED]),
+        always=True,
+    )
+
+
+def _hbm_remedy(memory: MemoryProfile, largest: LiveBuffer, excess: int) -> str:
+    arguments = {buffer.shape.bare for buffer in memory.buffers if buffer.kind == "argument"}
+    undonated = sum(b.bytes for b in memory.buffers if b.kind == "output" and b.shape.bare in arguments)
+    if undonated >= excess:
+        return (
+            f"Donate the arguments that the step replaces (donate_argnums): that frees {rounded(undonated)}."
+        )
+    if 2 * largest.bytes > memory.peak_bytes:
+        return "Shard that array, or work on it a block at a time (jax.lax.map, or a flash attention kernel)."
+    if 2 * memory.bytes_of("argument") > memory.peak_bytes:
+        return "Most is arguments: shard weights and optimizer state over more devices, or keep them in bf16."
+    return (
+        "Most is temporaries: recompute more (jax.checkpoint), offload to the host, or use a smaller batch."
+    )
+
+
+def out_of_vmem(step: Step) -> Iterator[Flaw]:
+    machine = step.machine
+    if step.estimate.stage == "compiled" and machine.vmem_limit_is_assumed:
+        return  # it did compile, so its limit was higher than the one that is assumed
+    over = list(over_vmem_limit(step.estimate))
+    needed = max((op.cost.vmem_bytes for op, _ in over), default=0)
+    enough = next((limit for limit in vmem_limits(machine.chip) if limit > needed), None)
+    for op, limit in over:
+        holds = " for its double-buffered blocks and scratch" if op.cost.is_kernel else ""
+        smaller = "Make its blocks smaller" if op.cost.is_kernel else "Fuse fewer operands into it"
+        if not enough:
+            otherwise = f": {machine.chip.name} has only {rounded(machine.chip.core_vmem_bytes)} of VMEM"
+        elif limit != machine.vmem_limit:
+            otherwise = f", or raise its vmem_limit_bytes to {enough}"
+        else:
+            otherwise = f", or set {vmem_flag(enough)}"
+        yield Flaw(
+            "out-of-vmem",
+            op.instruction,
+            f"Out of VMEM: {op.name} needs {rounded(op.cost.vmem_bytes)}{holds}, "
+            f"against a limit of {rounded(limit)}",
+            f"{smaller}{otherwise}.",
+            size=op.cost.vmem_bytes - limit,
+            always=True,
+        )
+
+
+def short_of_vmem(step: Step) -> Iterator[Flaw]:
+    machine = step.machine
+    limit = int(machine.chip.core_vmem_bytes * _ROOMY)
+    if limit <= machine.vmem_limit:
+        return
+    roomy = TensorCore(replace(machine, vmem_limit=limit), keeps_placement=False)
+    remedy = (
+        f"Set {vmem_flag(limit)}. That leaves less for prefetches: hlotool whatif --axes vmem weighs both."
+    )
+    is_unrecorded = step.estimate.stage == "compiled" and machine.vmem_limit_is_assumed
+    for work, ops in step.matmuls:
+        cost = ops[0].cost
+        if not cost.tiles or cost.tiles.steps == 1:
+            continue
+        # Our best tiles on both sides, or the gain would include our disagreement with the compiler.
+        now, then = step.core.cost(work), roomy.cost(work)
+        saved = min(now.seconds, ops[0].seconds) - then.seconds
+        if saved < _WORTH_RETILING * now.seconds or then.hbm_bytes >= cost.hbm_bytes:
+            continue
+        doubt = "Unless it was compiled with more (say so with --vmem-limit), "
+        lead = doubt if is_unrecorded and not cost.tiles.from_compiler else ""
+        for op in ops:
+            title = (
+                f"{lead}{op.name} is short of VMEM: its tiles for {rounded(machine.vmem_limit)} move "
+                f"{rounded(cost.hbm_bytes)} of HBM, and those for {rounded(limit)} {rounded(then.hbm_bytes)}"
+            )
+            yield Flaw("short-of-vmem", op.instruction, title, remedy, step.claim_each_run(op, saved))

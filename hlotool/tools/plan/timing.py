@@ -1,0 +1,100 @@
+"""Times one candidate's program. This runs in a worker, and sends back only figures."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hlotool.costmodel.estimate import Estimate, OpEstimate
+from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo.groups import device_groups
+from hlotool.inputs.loading import parse
+from hlotool.tools.analyze import estimate
+from hlotool.tools.plan.lowering import Program, hlo_text
+from hlotool.tools.plan.results import Figures
+from hlotool.tools.plan.space import Candidate
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs, here or on another computer: none of the user's code."""
+
+    candidate: Candidate
+    program: Program
+    stage: str
+    machine: dict[str, Any]
+    wants_text: bool
+    partitioner: str = "cpu"
+
+
+def run(job: Job) -> tuple[Figures, str | None]:
+    text, replicated = hlo_text(job.program, job.stage, job.machine | {"mesh": None}, job.partitioner)
+    options: dict[str, Any] = job.machine | {"mesh": tuple(job.candidate.mesh.values())}
+    if job.stage == "compiled":
+        options["collectives"] = _as_compiled(options["collectives"])
+    figures = _figures(estimate(parse(text), **options), job.candidate, replicated)
+    return figures, text if job.wants_text else None
+
+
+def _as_compiled(collectives: str) -> str:
+    """The compiler was given the mode as flags, so its schedule stands. No flag asks for a co-processor."""
+    return collectives if collectives == "coprocessor" else "as-compiled"
+
+
+def _figures(result: Estimate, candidate: Candidate, replicated: int) -> Figures:
+    waits: dict[str, float] = {}
+    for op in result.ops:
+        if op.exposed_seconds and (transfer := op.cost.transfer) and transfer.is_network:
+            axes = "+".join(_axes_of(op, candidate, result.machine.mesh or ()))
+            what = f"{transfer.kind}s{f' on {axes}' * bool(axes)}"
+            what += " between slices" * (transfer.resource == "dcn")
+            waits[what] = waits.get(what, 0) + op.exposed_seconds
+    low, high = result.step_seconds_range
+    return Figures(
+        stage=result.stage,
+        step_seconds=result.step_seconds,
+        step_seconds_range=(low, high),
+        peak_hbm_bytes=result.peak_hbm_bytes,
+        matmul_flops=result.matmul_flops,
+        breakdown=result.breakdown,
+        waits=waits,
+        replicated_arrays=replicated,
+        # One of them offers an option of `analyze`. The plan's notes say the same without it.
+        assumptions=tuple(note for note in result.assumptions if "--as-is" not in note),
+        unmodelled=tuple(dict.fromkeys(item.reason for item in result.unmodelled)),
+    )
+
+
+def _axes_of(op: OpEstimate, candidate: Candidate, slice_mesh: tuple[int, ...]) -> list[str]:
+    """The mesh axes along which the devices of a collective differ."""
+    collective = next(_collectives(op.instruction), None)
+    if collective is None:  # the compiler sends to other slices through the host
+        return list(candidate.across_slices)
+    whole = collective.computation.module.num_partitions == math.prod(candidate.mesh.values())
+    mesh = candidate.mesh if whole else dict(zip(candidate.mesh, slice_mesh, strict=True))
+    differing = {
+        axis
+        for group in device_groups(collective)
+        for one, other in itertools.pairwise(group)
+        for axis in _differences(one, other, mesh)
+    }
+    return sorted(differing)
+
+
+def _differences(one: int, other: int, mesh: Mapping[str, int]) -> Iterator[str]:
+    for axis, size in reversed(list(mesh.items())):
+        if one % size != other % size:
+            yield axis
+        one, other = one // size, other // size
+
+
+def _collectives(instruction: Instruction) -> Iterator[Instruction]:
+    if opcodes.synchronous(instruction.opcode) in opcodes.COLLECTIVE:
+        yield instruction
+    else:
+        for callee in instruction.callees:
+            for inner in callee.instructions:
+                yield from _collectives(inner)
