@@ -121,6 +121,16 @@ def test_what_it_cannot_carry_is_refused(passes, stage, words):
         pytest.fail("the block must not start")
 
 
+@pytest.mark.parametrize("stage", ["before-scheduler", "after-scheduler"])
+def test_shardings_that_xla_chose_survive_a_pass(stage):
+    rows = NamedSharding(jax.sharding.Mesh(jax.devices()[:4], "model"), PartitionSpec("model"))
+    x = jax.device_put(np.full((32, 128), 3, "float32"), rows)
+    with hlotool.inside_xla(tanh_to_double, stage=stage) as record:
+        result = activation(x)
+    assert record
+    assert result.sharding.is_equivalent_to(rows, 2)
+
+
 def test_the_order_of_schedule_holds_on_cpu(sample_module):
     step, arguments = sample_module("ffn_tensor_parallel").build("small", 4)
     fill = sample_module("common").fill
