@@ -48,7 +48,9 @@ class Placeholder(jax.Array):  # type: ignore[misc]
 
     def addressable_data(self, index: int) -> Any:
         shard = core.ShapedArray(self.sharding.shard_shape(self.shape), self.dtype)
-        return placeholder(shard, jax.sharding.SingleDeviceSharding(self.sharding._device_assignment[index]))
+        return placeholder(
+            shard, jax.sharding.make_single_device_sharding(self.sharding._device_assignment[index])
+        )
 
     def block_until_ready(self) -> Placeholder:
         return self

@@ -218,8 +218,8 @@ def _destination(value: Any, place: Any) -> Any:
     if isinstance(place, jax.sharding.Sharding):
         return place
     if isinstance(place, jax.Device):
-        return jax.sharding.SingleDeviceSharding(place)
-    return getattr(value, "sharding", None) or jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        return jax.sharding.make_single_device_sharding(place)
+    return getattr(value, "sharding", None) or jax.sharding.make_single_device_sharding(jax.devices()[0])
 
 
 def _wrap(original: Any, replacement: Any) -> Any:

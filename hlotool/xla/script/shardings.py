@@ -23,7 +23,7 @@ def result_shardings(computation: Any) -> list[Any]:
     devices = list(computation._device_list or jax.devices()[: facts["num_devices"]])
     mesh = mesh_of(computation)
     if mesh is None and len(devices) == 1:
-        return [s if _is_settled(s) else jax.sharding.SingleDeviceSharding(devices[0]) for s in asked]
+        return [s if _is_settled(s) else jax.sharding.make_single_device_sharding(devices[0]) for s in asked]
     if mesh is None or not jax.config.jax_use_shardy_partitioner:
         return asked if all(map(_is_settled, asked)) else _by_compiling(computation)
     mesh = _concrete(mesh, devices)
