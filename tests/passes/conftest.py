@@ -21,7 +21,7 @@ def compiled():
 
 @pytest.fixture
 def assert_same_results(assert_same_results, compiled, monkeypatch):
-    monkeypatch.setattr("hlotool.xla.checking.compare.Executable", compiled)
+    monkeypatch.setattr("hlotool.tools.verify.compare.Executable", compiled)
     return assert_same_results
 
 
@@ -30,8 +30,8 @@ def assert_same_mathematics(compiled):
     """The f64 half of `assert_same_results`, for a test that isn't about types or asynchronous forms."""
     import numpy as np
 
-    from hlotool.xla.checking.inputs import TRIALS, Inputs
-    from hlotool.xla.checking.widen import widened
+    from hlotool.tools.verify.inputs import TRIALS, Inputs
+    from hlotool.tools.verify.widen import widened
     from hlotool.xla.portable import portable
 
     def check(before, after):

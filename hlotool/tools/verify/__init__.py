@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from hlotool.hlo import HloError, Module, parse, verify
 from hlotool.hlo.stages import device_count, needs_partitioning
-from hlotool.xla.checking.obstacles import obstacle
-from hlotool.xla.checking.verdict import Equivalence
+from hlotool.tools.verify.obstacles import obstacle
+from hlotool.tools.verify.verdict import Equivalence
 from hlotool.xla.partition import partition
 from hlotool.xla.worker import run_in_child
 
@@ -38,7 +38,7 @@ def check_equivalence(
         if reason := obstacle(first) or obstacle(second):
             return Equivalence("not verified", reason)
         verdict: Equivalence = run_in_child(
-            "hlotool.xla.checking.compare:compare",
+            "hlotool.tools.verify.compare:compare",
             first,
             second,
             seed,

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hlotool.hlo import HloError, Module
-from hlotool.xla.checking.obstacles import replace_markers
 from hlotool.xla.dtypes import numpy_dtype
 from hlotool.xla.embedding import embed
 from hlotool.xla.environment import protect_process
 from hlotool.xla.jit.partitioning import Partitioned, partition
 from hlotool.xla.lowering import mesh_of, program_of
+from hlotool.xla.markers import replace_markers
 from hlotool.xla.portable import portable
 from hlotool.xla.target import COLLECTIVE_FLAGS, chip_of_device_kind
 

@@ -6,7 +6,7 @@ import pytest
 
 import hlotool
 from hlotool.hlo import parse
-from hlotool.xla.checking.inputs import TRIALS, Inputs
+from hlotool.tools.verify.inputs import TRIALS, Inputs
 from hlotool.xla.execute import Executable
 from hlotool.xla.portable import portable
 

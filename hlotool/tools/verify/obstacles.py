@@ -1,29 +1,19 @@
-"""What keeps a module from running on a CPU, and stand-ins for the TPU's harmless markers. Imports no JAX."""
+"""What keeps a module from running on a CPU. Imports no JAX."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from hlotool.analysis.loops import TripCounts
-from hlotool.hlo import Builder, Computation, Instruction, Module, opcodes
+from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
 from hlotool.hlo.stages import device_count
+from hlotool.xla.markers import is_marker
 
 MOST_DEVICES = 64
 MOST_BYTES = 2 << 30
 MOST_FLOPS = 2e11
 
-_PASS_THROUGH = (
-    "AssumeGatherIndicesInBound",
-    "GatherScatterIndicesBitpacked",
-    "LayoutConstraint",
-    "MoveToDevice",
-    "MoveToHost",
-    "Sharding",
-    "annotate_device_placement",
-)
-_UNINITIALIZED = ("AllocateBuffer", "PrepareAsyncCallStart")
-_TOKENS = ("PrepareAsyncCallDone",)  # SparseCore is ready
 _CPU_ROUTINES = ("TopK", "lapack_")
 _HOLD_NO_DATA = ("bitcast", "get-tuple-element", "opt-barrier", "tuple")
 
@@ -34,8 +24,7 @@ def _target(instruction: Instruction) -> str:
 
 def _is_foreign(instruction: Instruction) -> bool:
     target = _target(instruction)
-    known = target in _PASS_THROUGH + _UNINITIALIZED + _TOKENS or target.startswith(_CPU_ROUTINES)
-    return bool(target) and not known and not _is_joined_slices(instruction)
+    return bool(target) and not target.startswith(_CPU_ROUTINES) and not is_marker(instruction)
 
 
 _OBSTACLES: list[tuple[Callable[[Instruction], bool], str]] = [
@@ -55,29 +44,6 @@ def obstacle(module: Module) -> str | None:
         if found := next(filter(applies, instructions), None):
             return f"{found.name} {reason.format(target=_target(found))}"
     return _too_large(module)
-
-
-def replace_markers(module: Module) -> None:
-    """Custom calls that only tell the TPU compiler something become what they compute."""
-    for call in module.find("custom-call"):
-        b = Builder(call.computation)
-        if _target(call) in _PASS_THROUGH:
-            call.computation.replace(call, call.operands[0])
-        elif _target(call) in _UNINITIALIZED:
-            call.computation.replace(call, b.full(call.shape, 0))
-        elif _target(call) in _TOKENS:
-            call.computation.replace(call, b.op("after-all", shape=call.shape))
-        elif _is_joined_slices(call):
-            call.computation.replace(call, b.op("concatenate", *call.operands, dimensions=_grown(call)))
-
-
-def _is_joined_slices(call: Instruction) -> bool:
-    return _target(call) == "ConcatBitcast" and len(_grown(call)) == 1
-
-
-def _grown(call: Instruction) -> list[int]:
-    sizes = zip(call.shape.dims, call.operands[0].shape.dims, strict=False)
-    return [d for d, (whole, part) in enumerate(sizes) if whole != part]
 
 
 def _too_large(module: Module) -> str | None:

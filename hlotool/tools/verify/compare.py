@@ -20,14 +20,15 @@ import numpy as np
 from hlotool.hlo import Instruction, Module
 from hlotool.hlo.attributes import constant_values
 from hlotool.hlo.shape import is_float
-from hlotool.xla.checking.inputs import LAST_RESORTS, TRIALS, Inputs
-from hlotool.xla.checking.jitter import jittered
-from hlotool.xla.checking.obstacles import obstacle, replace_markers
-from hlotool.xla.checking.origins import Origins
-from hlotool.xla.checking.verdict import Equivalence
-from hlotool.xla.checking.widen import widened
+from hlotool.tools.verify.inputs import LAST_RESORTS, TRIALS, Inputs
+from hlotool.tools.verify.jitter import jittered
+from hlotool.tools.verify.obstacles import obstacle
+from hlotool.tools.verify.origins import Origins
+from hlotool.tools.verify.verdict import Equivalence
+from hlotool.tools.verify.widen import widened
 from hlotool.xla.dtypes import epsilon, numpy_dtype
 from hlotool.xla.execute import Executable
+from hlotool.xla.markers import replace_markers
 from hlotool.xla.portable import drop_control_edges, portable
 
 _F64_TOLERANCE = 1e-9

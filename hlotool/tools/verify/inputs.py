@@ -9,7 +9,7 @@ import numpy as np
 
 from hlotool.hlo import Instruction, Module, Shape
 from hlotool.hlo.shape import dtype_bits
-from hlotool.xla.checking.origins import Origins
+from hlotool.tools.verify.origins import Origins
 from hlotool.xla.dtypes import numpy_dtype
 
 _NEED_POSITIVE = ("log", "log-plus-one", "power", "rsqrt", "sqrt")

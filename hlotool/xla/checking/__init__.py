@@ -1,1 +1,0 @@
-"""Whether two modules compute the same, found by running both. `compare` has the method."""
