@@ -2,43 +2,10 @@
 
 from __future__ import annotations
 
-from hlotool.hlo import Computation, Instruction, Module, opcodes
+from hlotool.hlo import Computation, Instruction, Module
+from hlotool.hlo.effects import Effects as Effects
 
 HOST_MEMORY = 5
-
-# An opcode that isn't listed here might do anything, so it counts as having an effect.
-_PURE = (
-    opcodes.NEVER_CALLS
-    | opcodes.MATMUL
-    | opcodes.COLLECTIVE
-    | opcodes.CONTROL_FLOW
-    | frozenset(
-        """add-dependency async batch-norm-grad batch-norm-inference batch-norm-training cholesky
-        custom-call domain dynamic-reshape fft fusion get-dimension-size map reduce reduce-window
-        rng-bit-generator scatter select-and-scatter set-dimension-size sort topk triangular-solve""".split()  # noqa: SIM905
-    )
-)
-
-
-class Effects:
-    """`Instruction.has_side_effect` for a whole module, looking at each computation once."""
-
-    def __init__(self) -> None:
-        self._computations: dict[Computation, bool] = {}
-
-    def of(self, instruction: Instruction) -> bool:
-        if instruction.opcode in opcodes.NEVER_CALLS:
-            return False
-        if opcodes.synchronous(instruction.opcode) not in _PURE:
-            return True
-        if instruction.flag("custom_call_has_side_effect") or instruction.flag("constrain_layout"):
-            return True
-        return any(map(self._within, instruction.callees))
-
-    def _within(self, computation: Computation) -> bool:
-        if computation not in self._computations:
-            self._computations[computation] = any(map(self.of, computation.instructions))
-        return self._computations[computation]
 
 
 def ordered_by_hand(computation: Computation) -> set[Instruction]:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hlotool.analysis import collectives
-from hlotool.costmodel import layouts, offload
+from hlotool.costmodel import collectives, layouts, offload
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.custom_calls import BOOKKEEPING, CustomCallCost
 from hlotool.costmodel.kernels.work import KernelWork

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from hlotool.hlo import opcodes
+from hlotool.hlo.effects import Effects
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.shape import Shape, join_indexed
 from hlotool.hlo.syntax import NAME, SyntaxFault, early_attribute, scan_attributes, unquote
@@ -225,14 +226,7 @@ class Instruction:
     @property
     def has_side_effect(self) -> bool:
         """Whether it, or anything that it calls, does more than compute its value."""
-        callees = self.callees
-        reached = self.computation.module.callees_first(callees) if callees else ()
-        return self._has_own_effect() or any(i._has_own_effect() for c in reached for i in c._members)
-
-    def _has_own_effect(self) -> bool:
-        if self.opcode in opcodes.NEVER_CALLS:
-            return False
-        return self.opcode in opcodes.SIDE_EFFECTING or self.flag("custom_call_has_side_effect")
+        return Effects().of(self)
 
     def error(self, message: str, hint: str | None = None) -> HloError:
         """An error that points at this instruction in the user's file."""

@@ -9,7 +9,7 @@ from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.module import Module
 from hlotool.hlo.shape_rules import check_shape
 
-_POINT_TO_POINT = ("send", "recv")
+_COMMUNICATES = opcodes.COLLECTIVE | opcodes.POINT_TO_POINT
 
 
 def verify(module: Module) -> None:
@@ -27,7 +27,7 @@ def verify(module: Module) -> None:
             if opcode == "parameter" or opcode == "constant":
                 continue
             check_shape(instruction)
-            if opcode not in opcodes.NEVER_CALLS or opcode in ("all-gather", "copy-start", "copy-done"):
+            if opcode not in opcodes.ROWS or opcode in _COMMUNICATES:
                 _check_async(instruction)
                 collectives.check(instruction)
 
@@ -76,7 +76,7 @@ class _CollectiveChecks:
 
     def check(self, instruction: Instruction) -> None:
         kind = opcodes.synchronous(instruction.opcode)
-        if kind not in opcodes.COLLECTIVE and kind not in _POINT_TO_POINT:
+        if kind not in _COMMUNICATES:
             return
         if opcodes.is_async_done(instruction.opcode) or opcodes.is_async_update(instruction.opcode):
             return
@@ -105,7 +105,7 @@ class _CollectiveChecks:
         # Collectives may share a channel, and JAX's do. A send and its recv must have theirs alone.
         other = self._channels.setdefault(channel, instruction)
         on_host = instruction.flag("is_host_transfer") or other.flag("is_host_transfer")
-        if (kind in _POINT_TO_POINT) != (other.opcode in _POINT_TO_POINT) and not on_host:
+        if (kind in opcodes.POINT_TO_POINT) != (other.opcode in opcodes.POINT_TO_POINT) and not on_host:
             raise instruction.error(
                 f"it shares channel {channel} with the {other.opcode} {other.name}",
                 hint="Give it a channel_id of its own.",

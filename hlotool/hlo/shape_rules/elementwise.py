@@ -15,7 +15,11 @@ from hlotool.hlo.shape_rules.table import (
 )
 
 
-@shape_rule(*opcodes.UNARY - {"convert", "is-finite", "abs", "real", "imag"}, "opt-barrier", operands=1)
+def _taking(operands: int) -> set[str]:
+    return {opcode for opcode in opcodes.ELEMENTWISE if opcodes.ROWS[opcode].operands == operands}
+
+
+@shape_rule(*_taking(1) - {"convert", "is-finite", "abs", "real", "imag"}, "opt-barrier", operands=1)
 def _unary(op: Instruction, x: Shape) -> Shape:
     return x
 
@@ -35,7 +39,7 @@ def _is_finite(op: Instruction, x: Shape) -> Shape:
     return x.with_dtype("pred")
 
 
-@shape_rule(*opcodes.BINARY - {"stochastic-convert"}, operands=2)
+@shape_rule(*_taking(2) - {"stochastic-convert"}, operands=2)
 def _binary(op: Instruction, x: Shape, y: Shape) -> Shape:
     require_same("its operands differ", x, y)
     if op.opcode == "compare":
