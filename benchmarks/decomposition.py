@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import hlotool
+from hlotool import PassContext
 from hlotool.hlo import Module
 from hlotool.machine.chip import load_chip
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.decompose import DecomposeCollectives
-from hlotool.rewrite.base import PassContext
 from hlotool.tools.analyze.modelling import cost_model
 
 SAMPLE = Path(__file__).parent.parent / "samples/dumps/ffn_sequence_parallel.partitioned.hlo.xz"

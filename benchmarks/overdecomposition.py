@@ -14,6 +14,7 @@ from pathlib import Path
 
 import hlotool
 from hlotool.machine.chip import load_chip
+from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.overdecompose import OverDecompose
 from hlotool.rewrite.manager import run_pass
 from hlotool.tools.analyze.modelling import cost_model
@@ -59,7 +60,9 @@ def speed(path):
     hlotool.estimate(module, **machine)  # so that neither side pays for imports or for reading kernels
     analyze, _ = cpu_seconds(lambda: hlotool.estimate(hlotool.load(path), **machine))
     cost = cost_model(module, **machine)
-    own, (_, report) = cpu_seconds(lambda: run_pass(module, OverDecompose(), lambda: cost))
+    own, (_, report) = cpu_seconds(
+        lambda: run_pass(module, OverDecompose(), hlotool.PassContext(cost), to_dataflow)
+    )
     print(f"{path.parent.name:32}{analyze:7.2f} s{own:7.2f} s{own / analyze:7.1f}x{len(report.changes):9}")
 
 

@@ -42,7 +42,7 @@ _HOMES = {
     "Instruction": "hlotool.hlo",
     "Module": "hlotool.hlo",
     "Pass": "hlotool.rewrite.base",
-    "PassContext": "hlotool.rewrite.base",
+    "PassContext": "hlotool.compiler.context",
     "Shape": "hlotool.hlo",
     "compare": "hlotool.tools.compare",
     "check_equivalence": "hlotool.tools.verify",

@@ -1,14 +1,17 @@
 """Stores in bf16 the f32 values that only default-precision matmuls read, as the TPU compiler does.
 
 The MXU rounds such an operand to bf16 anyway, so the compiler rounds it where it is made, which halves its
-traffic in HBM and on the network. For estimates only: it leaves mixed types, and a CPU would compute
-other results.
+traffic in HBM and on the network. This leaves mixed types, and a CPU would compute other results.
+
+Evidence: the types of matmuls' operands, and of the gathers before them, in compiled dumps of f32 programs.
 """
 
 from __future__ import annotations
 
 from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
+from hlotool.passes.cleanup.layouts import is_laid_out
+from hlotool.rewrite.base import PassContext
 
 _Value = tuple[Instruction, int | None]
 """An array, or an element of a tuple."""
@@ -32,7 +35,16 @@ _MOVES = (
 _WRITES = (_MOVES - _PASSES_ON) | opcodes.ELEMENTWISE | {"convolution", "dot", "fusion"}
 
 
-def narrow_matmul_operands(module: Module) -> int:
+def run(module: Module, context: PassContext) -> list[str]:
+    if is_laid_out(module) or not (count := _narrow(module)):
+        return []
+    return [
+        f"{count} f32 arrays that only default-precision matmuls read are taken to be stored and sent as "
+        "bf16, as the TPU compiler would."
+    ]
+
+
+def _narrow(module: Module) -> int:
     """Returns how many arrays became bf16."""
     if not any(
         x.shape.dtype == "f32" for matmul in module.find("dot", "convolution") for x in matmul.operands

@@ -1,8 +1,10 @@
-"""Puts in host memory the arrays that a program offloads, as the TPU compiler does. For estimates only.
+"""Puts in host memory the arrays that a program offloads, as the TPU compiler does.
 
 Before compiling, offloading is only a note: `MoveToHost` on a value, and `MoveToDevice` where it is read
 back. They become asynchronous copies. Where the value is written into a loop's stack, the whole stack moves
 to the host, and `schedule` then overlaps each write with the next trip and each read with the one before.
+
+Evidence: the transfers and memory spaces in compiled dumps of steps that offload activations.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ from collections.abc import Iterator, Set
 
 from hlotool.analysis.effects import HOST_MEMORY, main_computations
 from hlotool.hlo import Builder, Instruction, Layout, Module, Shape
+from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.sweep import sweep
 
 _OUT, _BACK = "MoveToHost", "MoveToDevice"
@@ -19,8 +22,8 @@ _Place = tuple[Instruction, int | None]
 """An array, or an element of a tuple."""
 
 
-def offload_to_host(module: Module) -> list[str]:
-    """Returns sentences on what it assumed. The notes go, since they would stand in the way of fusion."""
+def run(module: Module, context: PassContext) -> list[str]:
+    """The notes go, since they would stand in the way of fusion."""
     notes = {call: way for call in module.find("custom-call") if (way := _direction(call))}
     arguments = _host_arguments(module)
     if not notes and not arguments:
@@ -127,7 +130,8 @@ def _same_buffer(
         yield None
     for user in value.users:
         if user.opcode == "get-tuple-element":
-            yield from [(user, None)] * (user.integer("index") == index)
+            if user.integer("index") == index:
+                yield user, None
         elif user.opcode == "tuple" and index is None:
             yield from ((user, n) for n, operand in enumerate(user.operands) if operand is value)
         elif user.opcode in ("while", "opt-barrier", "dynamic-update-slice") and user.operands[0] is value:

@@ -1,7 +1,9 @@
-"""Turns into all-reduces the reduce-scatters that the TPU compiler does that way. For estimates only.
+"""Turns into all-reduces the reduce-scatters that the TPU compiler does that way.
 
 Over a whole slice that has three axes, or is a square of more than four devices, a TensorCore doesn't
 scatter a sum. It gives all of it to every device, which then takes a slice.
+
+Evidence: compiles with libtpu 0.0.42 and 0.0.53, for slices of v5e, v5p and v6e.
 """
 
 from __future__ import annotations
@@ -10,11 +12,11 @@ from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.groups import device_groups
 from hlotool.machine.machine import Machine
+from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.sweep import sweep
 
 
 def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
-    """As seen with libtpu 0.0.42 and 0.0.53, on slices of v5e, v5p and v6e."""
     axes = [length for length in machine.topology if length > 1]
     is_large_square = len(axes) == 2 and axes[0] == axes[1] and machine.slice_devices > 4
     if machine.driver == "sparsecore" or not (len(axes) == 3 or is_large_square):
@@ -22,14 +24,14 @@ def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
     return len(device_groups(collective)[0]) == machine.slice_devices == machine.devices
 
 
-def reduce_whole_arrays(module: Module, machine: Machine) -> list[str]:
-    """Returns a sentence if it changed anything. A module written by hand keeps the collectives it names."""
+def run(module: Module, context: PassContext) -> list[str]:
+    """A module written by hand keeps the collectives it names."""
     if "partitioner" not in module.hints and "_spmd" not in module.entry.name:
         return []
     scatters = {
         op
         for op in module.find("reduce-scatter", "reduce-scatter-start")
-        if len(op.operands) == 1 and cannot_scatter(op, machine)
+        if len(op.operands) == 1 and cannot_scatter(op, context.machine)
         if op.opcode == "reduce-scatter" or [user.opcode for user in op.users] == ["reduce-scatter-done"]
     }
     if not scatters:

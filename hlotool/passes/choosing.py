@@ -13,47 +13,22 @@ import inspect
 import re
 import runpy
 import sys
-import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from hlotool.hlo import HloError, Module
+from hlotool.hlo import HloError
 from hlotool.passes.registry import PASSES, built_in
-from hlotool.rewrite.base import Pass, PassContext
+from hlotool.rewrite.base import FunctionPass, Pass
+from hlotool.rewrite.manager import failure
 from hlotool.rewrite.options import parse_options
 
 PassLike = str | Pass | type[Pass] | Callable[..., object]
 
 _COMMA_OUTSIDE_PARENTHESES = re.compile(r",(?![^()]*\))")
 _WITH_OPTIONS = re.compile(r"(.*?)\(([^()]*)\)", re.DOTALL)
-_PACKAGE = str(Path(__file__).parent.parent)
 _SPELLING = (
     "Write a pass as NAME, FILE.py:NAME or MODULE:NAME, with any options as NAME(key=value,key=value)."
 )
-
-
-@dataclass(frozen=True)
-class FunctionPass(Pass):
-    """`function(module)` or `function(module, context)` as a pass."""
-
-    function: Callable[..., object]
-
-    def run(self, module: Module, context: PassContext) -> Any:
-        parameters = inspect.signature(self.function).parameters.values()
-        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        takes_context = len(positional) > 1 and (
-            positional[1].default is positional[1].empty or positional[1].name == "context"
-        )
-        return self.function(module, context) if takes_context else self.function(module)
-
-
-def name_of(chosen: Pass) -> str:
-    if not isinstance(chosen, FunctionPass):
-        return chosen.name
-    function = chosen.function.func if isinstance(chosen.function, functools.partial) else chosen.function
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def choose_passes(passes: PassLike | Iterable[PassLike]) -> list[Pass]:
@@ -66,19 +41,6 @@ def choose_passes(passes: PassLike | Iterable[PassLike]) -> list[Pass]:
         elif item.strip() != "none":
             chosen += [_from_text(text.strip()) for text in _COMMA_OUTSIDE_PARENTHESES.split(item)]
     return chosen
-
-
-def failure(what: str, error: Exception) -> HloError:
-    """An exception from a pass's code, placed at the last line that isn't hlotool's or a library's."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not f.filename.startswith((_PACKAGE, "<frozen", sys.prefix, sys.base_prefix))]
-    source, line = (own[-1].filename, own[-1].lineno) if own else (None, None)
-    if isinstance(error, HloError):
-        place = (source, line, None) if own else (error.source, error.line, error.column)
-        return HloError(
-            f"{what}: {error.message}", hint=error.hint, source=place[0], line=place[1], column=place[2]
-        )
-    return HloError(f"{what}: {type(error).__name__}: {error}", source=source, line=line)
 
 
 def _from_text(text: str) -> Pass:

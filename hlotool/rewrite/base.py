@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from hlotool.hlo import Instruction, Module
+from hlotool.hlo import Computation, Instruction, Module
 
 if TYPE_CHECKING:
     from hlotool.costmodel.model import CostModel
     from hlotool.machine.machine import Machine
+
+_NO_COMPILER = "this context has no compiler: make it with hlotool.PassContext"
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,10 @@ class Remark:
 
 
 class PassContext:
-    """A pass's view of the machine, and where it says what it did."""
+    """A pass's view of the machine, and where it says what it did.
+
+    What depends on the predicted compiler is filled in by `compiler.context`.
+    """
 
     def __init__(self, cost: CostModel | Callable[[], CostModel], *, force: bool = False) -> None:
         """`cost` may be a function, so that a pass which never asks for it needs no machine."""
@@ -37,13 +43,21 @@ class PassContext:
         self.changes: list[Remark] = []
         self.refusals: list[Remark] = []
 
-    @cached_property
+    @functools.cached_property
     def cost(self) -> CostModel:
         return self._cost() if callable(self._cost) else self._cost
 
     @property
     def machine(self) -> Machine:
         return self.cost.machine
+
+    def seconds_once_compiled(self, computation: Computation) -> float:
+        """One run of it as it is now, by the function that `analyze` uses and with the same options."""
+        raise NotImplementedError(_NO_COMPILER)
+
+    def as_the_compiler_does(self, chosen: Pass) -> Pass:
+        """What `like_xla=true` stands for."""
+        raise NotImplementedError(_NO_COMPILER)
 
     def changed(self, instruction: Instruction | str, what: str, gain_seconds: float | None = None) -> None:
         self.changes.append(Remark(_name(instruction), what, gain_seconds))
@@ -54,7 +68,7 @@ class PassContext:
 
     def quiet(self, *, force: bool = False) -> PassContext:
         """A context for the same machine whose remarks go nowhere, for trying things on a scratch copy."""
-        context = PassContext(lambda: self.cost, force=force)
+        context = type(self)(lambda: self.cost, force=force)
         context.is_heard = False
         return context
 
@@ -76,6 +90,28 @@ class Pass:
     def run(self, module: Module, context: PassContext) -> None:
         """Edits `module` in place. The manager has copied it, and verifies it afterwards."""
         raise NotImplementedError(f"{type(self).__name__} must define run(self, module, context)")
+
+
+@dataclass(frozen=True)
+class FunctionPass(Pass):
+    """`function(module)` or `function(module, context)` as a pass."""
+
+    function: Callable[..., object]
+
+    def run(self, module: Module, context: PassContext) -> Any:
+        parameters = inspect.signature(self.function).parameters.values()
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        takes_context = len(positional) > 1 and (
+            positional[1].default is positional[1].empty or positional[1].name == "context"
+        )
+        return self.function(module, context) if takes_context else self.function(module)
+
+
+def name_of(chosen: Pass) -> str:
+    if not isinstance(chosen, FunctionPass):
+        return chosen.name
+    function = chosen.function.func if isinstance(chosen.function, functools.partial) else chosen.function
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _name(instruction: Instruction | str) -> str:

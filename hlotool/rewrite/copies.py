@@ -20,5 +20,13 @@ def slice_text(bounds: Iterable[tuple[int, int, int]]) -> str:
     return "{" + ", ".join(texts) + "}"
 
 
+def scratch_copy(computation: Computation) -> Computation:
+    """The entry of a new module that holds only this and its callees, under the same names."""
+    module = computation.module.copy(entry=computation)
+    if "_spmd" in computation.module.entry.name:  # the partitioner's only mark, which a callee lacks
+        module.hints.setdefault("partitioner", "xla")
+    return module.entry
+
+
 def caller_counts(module: Module) -> Counter[Computation]:
     return Counter(callee for instruction in module.instructions() for callee in instruction.callees)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.gc_pause import gc_paused
-from hlotool.passes.choosing import failure, name_of
-from hlotool.passes.cleanup import to_dataflow
-from hlotool.rewrite.base import Pass, PassContext, Remark
+from hlotool.rewrite.base import Pass, PassContext, Remark, name_of
 
-if TYPE_CHECKING:
-    from hlotool.costmodel.model import CostModel
+_PACKAGE = str(Path(__file__).parent.parent)
 
 
 @dataclass(frozen=True)
@@ -33,20 +32,21 @@ class PassReport:
 def run_pass(
     module: Module,
     chosen: Pass,
-    cost: Callable[[], CostModel],
+    context: PassContext,
+    to_dataflow: Callable[[Module, PassContext], None],
     *,
-    force: bool = False,
     dump: Callable[[str], None] | None = None,
 ) -> tuple[Module, PassReport]:
     """`module` is never edited, and is returned itself if the pass changed nothing.
 
+    `context` must be fresh. `to_dataflow` runs first for a pass that `needs_dataflow`.
     `dump` gets the text of the result before it is verified, so that a faulty one can be read.
     """
-    name, context = name_of(chosen), PassContext(cost, force=force)
+    name = name_of(chosen)
     with gc_paused():
         result = module.copy()
         if chosen.needs_dataflow:
-            preliminaries = PassContext(cost)
+            preliminaries = context.quiet()
             to_dataflow(result, preliminaries)
             context.refusals += preliminaries.refusals
             _check(result, module, f"the clean-up before {name}")
@@ -74,6 +74,19 @@ def run_pass(
         timed_as_written=not chosen.needs_dataflow,
     )
     return (result if changed else module), report
+
+
+def failure(what: str, error: Exception) -> HloError:
+    """An exception from a pass's code, placed at the last line that isn't hlotool's or a library's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not f.filename.startswith((_PACKAGE, "<frozen", sys.prefix, sys.base_prefix))]
+    source, line = (own[-1].filename, own[-1].lineno) if own else (None, None)
+    if isinstance(error, HloError):
+        place = (source, line, None) if own else (error.source, error.line, error.column)
+        return HloError(
+            f"{what}: {error.message}", hint=error.hint, source=place[0], line=place[1], column=place[2]
+        )
+    return HloError(f"{what}: {type(error).__name__}: {error}", source=source, line=line)
 
 
 def _check(result: Module, original: Module, culprit: str) -> None:

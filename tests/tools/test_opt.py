@@ -4,7 +4,7 @@ from typing import Literal
 import pytest
 
 import hlotool
-from hlotool.compiler.preparing import prepare
+from hlotool.compiler.stages import predict
 from hlotool.hlo import verify
 from hlotool.passes import Fusion, Schedule
 from hlotool.passes.choosing import choose_passes
@@ -99,7 +99,7 @@ def crash(module):
     [
         (misshape, "the pass misshape left an invalid module: root"),
         (tie_a_knot, "the pass tie_a_knot left an invalid module: .* cycle"),
-        (crash, r"test_optimizing.py, line \d+: the pass crash failed: KeyError: 'lost'"),
+        (crash, r"test_opt.py, line \d+: the pass crash failed: KeyError: 'lost'"),
     ],
 )
 def test_the_guilty_pass_is_named(culprit, message):
@@ -150,16 +150,16 @@ def test_the_default_pipeline_drops_a_pass_that_loses(monkeypatch):
     assert hlotool.optimize(module_of(PROGRAM), force=True, chip="v6e").find("negate")
 
 
-def test_prepare_fuses_and_schedules_a_copy_and_says_so():
+def test_predict_fuses_and_schedules_a_copy_and_says_so():
     module = module_of(PROGRAM)
     before, cost = str(module), cost_model(module, chip="v6e")
-    ready, notes = prepare(module, cost)
+    ready, notes = predict(module, cost)
     assert ready.is_scheduled
     assert opcodes_in(ready.entry) == {"fusion": 1}
     assert "fused and scheduled" in notes[0]
     assert str(module) == before
-    assert prepare(module, cost, as_is=True) == (module, [])
-    assert prepare(ready, cost) == (ready, [])
+    assert predict(module, cost, as_is=True) == (module, [])
+    assert predict(ready, cost) == (ready, [])
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("default", "bf16"), ("highest", "f32")])
@@ -175,7 +175,7 @@ def test_an_estimate_gathers_in_bf16_what_the_mxu_would_round(precision, dtype):
     scheduled = hlotool.parse(str(hlotool.optimize(module, "fusion,schedule", chip="v5p")))
     assert "bf16" not in str(scheduled)
     for each in (module, scheduled):
-        ready, notes = prepare(each, cost_model(each, chip="v5p"))
+        ready, notes = predict(each, cost_model(each, chip="v5p"))
         verify(ready)
         assert ready.find("dot")[0].operands[1].shape.dtype == dtype
         assert any("bf16" in note for note in notes) == (dtype == "bf16")

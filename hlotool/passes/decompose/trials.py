@@ -11,8 +11,8 @@ from collections.abc import Container, Sequence
 from hlotool.hlo import Computation, Module
 from hlotool.passes.decompose.driver import Driver, Label, Rewrite
 from hlotool.passes.decompose.planner import Planner
-from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
 from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import scratch_copy
 
 _INSTRUCTIONS_TO_TRY = 1200  # a trial takes time in proportion to the computation's length
 _FEWEST_TRIALS = 2
@@ -30,13 +30,13 @@ class Trials:
     def paying(self, computation: Computation, rewrites: Sequence[Rewrite]) -> dict[Label, float]:
         """The candidates to rewrite, each with its share of the seconds saved."""
         is_entry = computation is self._module.entry
-        best = self._whole_step() if is_entry else seconds_when_compiled(computation, self._context)
+        best = self._whole_step() if is_entry else self._context.seconds_once_compiled(computation)
         kept: dict[Label, float] = {}
         most = max(_INSTRUCTIONS_TO_TRY // len(computation.instructions), _FEWEST_TRIALS)
         for batch in _batches(rewrites, most):
             labels = {label for rewrite in batch for label in rewrite.labels}
             done = self._rewrite(copy := scratch_copy(computation), labels | kept.keys())
-            seconds = seconds_when_compiled(copy, self._context) if labels & done else best
+            seconds = self._context.seconds_once_compiled(copy) if labels & done else best
             scale = (best - seconds) / sum(rewrite.choice.gain for rewrite in batch)
             if scale > _LEAST_SHARE_OF_GAIN:
                 kept |= {label: r.choice.gain * scale / len(r.labels) for r in batch for label in r.labels}
@@ -47,13 +47,13 @@ class Trials:
         """A loop's body, seen alone, lacks the neighbouring iterations that could hide its collectives."""
         copy = self._module.copy()
         self._rewrite(copy.computation(callee.name), labels)
-        before, after = self._whole_step(), seconds_when_compiled(copy.entry, self._context)
+        before, after = self._whole_step(), self._context.seconds_once_compiled(copy.entry)
         self._step_seconds = min(before, after)
         return after < before
 
     def _whole_step(self) -> float:
         if self._step_seconds is None:
-            self._step_seconds = seconds_when_compiled(self._module.entry, self._context)
+            self._step_seconds = self._context.seconds_once_compiled(self._module.entry)
         return self._step_seconds
 
     def _rewrite(self, copy: Computation, labels: Container[Label]) -> set[Label]:

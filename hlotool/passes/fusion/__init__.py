@@ -21,7 +21,7 @@ from hlotool.passes.fusion.emit import emit
 from hlotool.passes.fusion.groups import Group, Plan
 from hlotool.passes.fusion.loops import plan_loops
 from hlotool.passes.fusion.merging import Limits, Merger
-from hlotool.passes.fusion.prices import CompilerPrices, Prices
+from hlotool.passes.fusion.prices import Prices
 from hlotool.passes.fusion.rules import Weight
 from hlotool.rewrite.base import Pass, PassContext
 
@@ -54,13 +54,16 @@ class Fusion(Pass):
             raise HloError(f"fusion's max_instructions is {self.max_instructions}", hint="Give at least 2.")
 
     def run(self, module: Module, context: PassContext) -> None:
+        if self.like_xla:
+            context.as_the_compiler_does(self).run(module, context)
+            return
         heaviest_copy = Weight.COSTLY if self.recompute else Weight.CHEAP
         limits = Limits(self.max_instructions, self.multi_output, heaviest_copy, context.force)
         with gc_paused():
             if self.cleanup and not module.is_scheduled:
                 clean_up(module, context)
             prices = Prices(context.cost)
-            first = CompilerPrices(prices) if self.like_xla else None
+            first = self.first_round_prices(prices)
             for computation in main_computations(module):
                 plan, merger = _planned(computation, prices, limits, first)
                 gains = _gains(plan, merger, prices) if context.is_heard else {}
@@ -70,6 +73,10 @@ class Fusion(Pass):
                 for group, fusion in emit(plan).items():
                     what = f"fused {len(group.members)} instructions as {fusion.attr('kind')}"
                     context.changed(fusion, what, gains.get(group))
+
+    def first_round_prices(self, prices: Prices) -> Prices | None:
+        """For a subclass that merges by another measure before it does by time."""
+        return None
 
 
 def _planned(

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hlotool.hlo import Instruction, opcodes
-from hlotool.passes.lookahead import scratch_copy, seconds_when_compiled
 from hlotool.passes.overdecompose.flow import Flow
 from hlotool.passes.overdecompose.regions import Region, find_regions
 from hlotool.passes.overdecompose.rewrite import rewrite
 from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import scratch_copy
 
 LEAST_GAIN = 0.01
 """Of the computation's time. Less is within the model's error, and not worth a larger program."""
@@ -78,7 +78,7 @@ class Chooser:
 
     @cached_property
     def _whole_seconds(self) -> float:
-        return seconds_when_compiled(self._flow.computation, self._context)
+        return self._context.seconds_once_compiled(self._flow.computation)
 
     def _seconds_when_split(self, regions: Sequence[Region], chunks: int) -> float:
         original = self._flow.computation
@@ -86,4 +86,4 @@ class Chooser:
         twins = dict(zip(original.instructions, scratch.instructions, strict=True))
         plans = {twins[op]: plan for region in regions for op, plan in region.plans.items()}
         rewrite(Flow(scratch), plans, chunks)
-        return seconds_when_compiled(scratch, self._context)
+        return self._context.seconds_once_compiled(scratch)

@@ -8,8 +8,8 @@ from typing import ClassVar
 from hlotool.analysis.effects import main_computations
 from hlotool.hlo import HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
-from hlotool.passes.schedule.arrays import separate_arrays
 from hlotool.passes.schedule.forms import kind_of, set_forms
+from hlotool.passes.schedule.policy import Policy
 from hlotool.passes.schedule.scheduler import Scheduler
 from hlotool.rewrite.base import Pass, PassContext
 
@@ -21,6 +21,7 @@ class Schedule(Pass):
     """Makes collectives asynchronous and orders the program to hide them, under a cap on memory."""
 
     name: ClassVar[str] = "schedule"
+    policy: ClassVar[type[Policy]] = Policy
 
     memory_limit: int | None = None
     """The most bytes of HBM in use at once. By default the device's HBM."""
@@ -41,31 +42,26 @@ class Schedule(Pass):
             )
 
     def run(self, module: Module, context: PassContext) -> None:
+        if self.like_xla:
+            context.as_the_compiler_does(self).run(module, context)
+            return
         with gc_paused():
+            policy = self.policy(context)
             if not self.reorder_only:
-                self._set_forms(module, context)
-            scheduler = Scheduler(module, context, like_xla=self.like_xla, buffers_assigned=self.reorder_only)
-            pipeline = (
-                self.pipeline_loops and not self.reorder_only and not (self.like_xla and module.is_scheduled)
-            )
-            scheduler.run(self.memory_limit, pipeline=pipeline)
+                _set_forms(module, policy, context)
+            scheduler = Scheduler(module, context, policy, buffers_assigned=self.reorder_only)
+            scheduler.run(self.memory_limit, pipeline=self.pipeline_loops and not self.reorder_only)
             module.is_scheduled = True
 
-    def _set_forms(self, module: Module, context: PassContext) -> None:
-        machine = context.machine
-        whole: set[Instruction] = set()
 
-        def overlaps(collective: Instruction) -> bool:
-            if not collective.shape.size_bytes:
-                return False  # XLA folds it to a constant, which it then refuses to start
-            if self.like_xla:
-                return machine.overlaps(kind_of(collective))
-            return machine.collectives != "blocking" and collective not in whole
+def _set_forms(module: Module, policy: Policy, context: PassContext) -> None:
+    def overlaps(collective: Instruction) -> bool:
+        # XLA folds an empty one to a constant, which it then refuses to start.
+        return collective.shape.size_bytes > 0 and policy.overlaps(collective)
 
-        keep_offloads = machine.collectives in ("as-compiled", "sparsecore")
-        for computation in main_computations(module):
-            if not self.like_xla and machine.collectives != "blocking":
-                whole |= separate_arrays(computation, context)
-            for start in set_forms(computation, overlaps, keep_offloads=keep_offloads):
-                context.changed(start, f"made the {kind_of(start)} asynchronous")
-        module.remove_unused_computations()
+    keep_offloads = context.machine.collectives in ("as-compiled", "sparsecore")
+    for computation in main_computations(module):
+        policy.separate(computation)
+        for start in set_forms(computation, overlaps, keep_offloads=keep_offloads):
+            context.changed(start, f"made the {kind_of(start)} asynchronous")
+    module.remove_unused_computations()

@@ -12,6 +12,7 @@ from hlotool.costmodel.memory.liveness import Liveness
 from hlotool.costmodel.timeline import Player
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.passes.cleanup.synchronous import collectives_in
+from hlotool.passes.schedule.policy import Policy
 from hlotool.rewrite.base import PassContext
 
 #: These take no time and no memory of their own, and read nothing.
@@ -31,7 +32,7 @@ def is_heavy(instruction: Instruction) -> bool:
 
 class Facts:
     def __init__(
-        self, module: Module, context: PassContext, *, buffers_assigned: bool, like_xla: bool
+        self, module: Module, context: PassContext, policy: Policy, *, buffers_assigned: bool
     ) -> None:
         self.module = module
         self.buffers_assigned = buffers_assigned
@@ -48,7 +49,7 @@ class Facts:
         }
         self.run_seconds: dict[Computation, float] = {}
         self.peak_bytes: dict[Computation, int] = {}
-        self.like_xla = like_xla
+        self.policy = policy
         self._context = context
         self._trips = TripCounts(module)
         self._costs: dict[Instruction, OpCost] = {}
@@ -109,10 +110,6 @@ class Facts:
         if 2 * transfer.sparsecores > self._context.machine.sparsecores:
             links.append("sparsecores")
         return tuple(links) or (transfer.resource,)
-
-    def is_fence(self, instruction: Instruction) -> bool:
-        """Whether no collective may be in flight while it runs."""
-        return self.like_xla and instruction.opcode == "while"
 
     def has_effect(self, instruction: Instruction) -> bool:
         if not self._effects.of(instruction):

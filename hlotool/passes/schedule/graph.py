@@ -63,7 +63,9 @@ class Graph:
             for n, instruction in enumerate(self.instructions if self.movable else ())
             if self.seconds[n] and n not in self.starts and (links := facts.links(instruction))
         }
-        self.fences = {n for n, instruction in enumerate(self.instructions) if facts.is_fence(instruction)}
+        self.fences = {
+            n for n, instruction in enumerate(self.instructions) if facts.policy.is_fence(instruction)
+        }
 
     def read_callees(self, facts: Facts) -> None:
         """Takes up the time and memory of its loops, calls and branches as they are now ordered."""

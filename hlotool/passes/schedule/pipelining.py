@@ -53,8 +53,8 @@ class Pipeliner:
         loop = Loop(instruction)
         if loop.body not in self._allowances:
             return instruction
-        if self._facts.like_xla and not loop.body.find("dynamic-slice-start", "dynamic-update-slice-start"):
-            return instruction  # the compiler pipelines only the copies of offloaded activations
+        if not any(map(self._facts.policy.may_pipeline, loop.body.instructions)):
+            return instruction
         graph = Graph(loop.body, self._facts)
         movable = self._movable(loop, graph, kind)
         if not movable:
@@ -94,7 +94,7 @@ class Pipeliner:
             graph.instructions[transfer.done]: transfer.done
             for transfer in graph.movable
             if graph.instructions[transfer.done].operands[0] is graph.instructions[transfer.start]
-            and not (self._facts.like_xla and collectives_in(graph.instructions[transfer.start]))
+            and self._facts.policy.may_pipeline(graph.instructions[transfer.start])
         }
         if not dones:
             return {}

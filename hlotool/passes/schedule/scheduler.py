@@ -9,6 +9,7 @@ from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph, Order
 from hlotool.passes.schedule.lean import lean_orders
 from hlotool.passes.schedule.pipelining import Pipeliner
+from hlotool.passes.schedule.policy import Policy
 from hlotool.passes.schedule.search import Allowance, Candidate, best_order
 from hlotool.rewrite.base import PassContext
 
@@ -20,11 +21,11 @@ _WORTH_REORDERING = 0.999  # of a scheduled computation's time
 
 class Scheduler:
     def __init__(
-        self, module: Module, context: PassContext, *, like_xla: bool, buffers_assigned: bool
+        self, module: Module, context: PassContext, policy: Policy, *, buffers_assigned: bool
     ) -> None:
         self._module = module
         self._context = context
-        self._facts = Facts(module, context, buffers_assigned=buffers_assigned, like_xla=like_xla)
+        self._facts = Facts(module, context, policy, buffers_assigned=buffers_assigned)
         self._was_scheduled = module.is_scheduled
         self._graphs: dict[Computation, Graph] = {}
         self._bases: dict[Computation, list[Order]] = {}

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Unpack
 
+from hlotool.compiler.context import PassContext
 from hlotool.hlo import HloError, Module, verify
-from hlotool.passes.choosing import PassLike, choose_passes, name_of
+from hlotool.passes.choosing import PassLike, choose_passes
+from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.schedule import Schedule
-from hlotool.rewrite.base import Pass
+from hlotool.rewrite.base import Pass, name_of
 from hlotool.rewrite.manager import PassReport, run_pass
 from hlotool.tools.analyze.modelling import ModelOptions, cost_model
 from hlotool.tools.jit.hook_layouts import check_layouts_kept
@@ -117,7 +119,7 @@ def _run(
     cost = functools.cache(lambda: cost_model(before, **options))
     after, reports = before, []
     for chosen in pipeline:
-        after, report = run_pass(after, chosen, cost, force=force)
+        after, report = run_pass(after, chosen, PassContext(cost, force=force), to_dataflow)
         if report.changed:
             check_layouts_kept(before, after, report.name)
         reports.append(report)

@@ -10,13 +10,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Unpack
 
-from hlotool.compiler.preparing import partitioned
+from hlotool.compiler.context import PassContext
+from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.late_binding import with_operands_bound
-from hlotool.passes.choosing import PassLike, choose_passes, name_of
+from hlotool.passes.choosing import PassLike, choose_passes
+from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.registry import DEFAULT_PIPELINE
-from hlotool.rewrite.base import Pass
+from hlotool.rewrite.base import Pass, name_of
 from hlotool.rewrite.manager import PassReport, run_pass
 from hlotool.tools.analyze import estimate
 from hlotool.tools.analyze.modelling import ModelOptions, cost_model
@@ -134,7 +136,8 @@ class _Trials:
             step = next((done for m, p, done in self._steps if reuse and m is source and p == chosen), None)
             if step is None:
                 dump = partial(_dump, dump_to, number, name_of(chosen)) if dump_to else None
-                step = run_pass(source, chosen, lambda: self.cost, force=self._force, dump=dump)
+                context = PassContext(lambda: self.cost, force=self._force)
+                step = run_pass(source, chosen, context, to_dataflow, dump=dump)
                 self._steps.append((source, chosen, step))
                 if step[0].is_scheduled and not source.is_scheduled:
                     step[0].hints["scheduler"] = "hlotool"  # so that it isn't taken for the compiler's work

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Unpack
 
-from hlotool.compiler.preparing import partitioned
+from hlotool.compiler.partitioning import partitioned
 from hlotool.hlo import HloError, Module, verify
 from hlotool.machine.chip import CHIP_NAMES, Chip, load_chip
 from hlotool.tools.analyze.modelling import ModelOptions

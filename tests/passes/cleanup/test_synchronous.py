@@ -1,7 +1,7 @@
+from hlotool import PassContext
 from hlotool.hlo import parse, verify
 from hlotool.passes.cleanup.synchronous import make_synchronous
 from hlotool.passes.schedule import Schedule
-from hlotool.rewrite.base import PassContext
 from hlotool.tools.analyze.modelling import cost_model
 
 GATHER = "channel_id=1, replica_groups={{0,1,2,3}}, use_global_device_ids=true, dimensions={0}"

@@ -3,6 +3,7 @@
 import math
 from itertools import product
 
+from hlotool import PassContext
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import parse, verify
 from hlotool.hlo.groups import groups_text
@@ -10,7 +11,6 @@ from hlotool.hlo.stages import device_count
 from hlotool.machine.machine import resolve_machine
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.decompose import DecomposeCollectives
-from hlotool.rewrite.base import PassContext
 
 MATMUL = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 BATCHED = "lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2}, rhs_contracting_dims={1}"

@@ -8,6 +8,7 @@ import pytest
 
 import hlotool
 from hlotool.hlo import opcodes
+from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.decompose import DecomposeCollectives
 from hlotool.passes.overdecompose import OverDecompose
 from hlotool.rewrite.manager import run_pass
@@ -22,7 +23,9 @@ def sample(samples):
 
 
 def run(module, chosen, *, force=True, **machine):
-    return run_pass(module, chosen, lambda: cost_model(module, **V6E | machine), force=force)
+    return run_pass(
+        module, chosen, hlotool.PassContext(cost_model(module, **V6E | machine), force=force), to_dataflow
+    )
 
 
 def collectives(module):

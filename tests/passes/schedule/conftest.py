@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 import pytest
 
+from hlotool import PassContext
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module, parse, verify
 from hlotool.passes.schedule import Schedule
-from hlotool.rewrite.base import PassContext
 from hlotool.tools.analyze.modelling import cost_model
 
 HEADER = """HloModule step_spmd, num_partitions=4

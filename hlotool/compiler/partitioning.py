@@ -1,0 +1,29 @@
+"""Makes one device's program of a module with global shapes.
+
+Evidence: this is XLA's own partitioner, as built for the CPU. The TPU's has other options, and makes
+windowed einsums.
+"""
+
+from __future__ import annotations
+
+from hlotool.compiler.names import restore_names, tagged_text
+from hlotool.hlo import Module, parse, stages
+
+
+def partitioned(module: Module) -> tuple[Module, list[str]]:
+    """The module itself if it is one device's program already."""
+    if not stages.needs_partitioning(module):
+        return module, []
+    from hlotool.xla.partition import partition
+
+    devices = module.num_partitions if module.num_partitions > 1 else stages.device_count(module)
+    result = parse(partition(tagged_text(module), devices), f"{module.source or module.name} (partitioned)")
+    restore_names(result, module)
+    if module.num_partitions > 1 and module.replica_count > 1:  # XLA partitioned one replica
+        result.attrs["replica_count"] = str(module.replica_count)
+    result.hints = {**module.hints, "partitioner": "cpu"}
+    result.notes = list(module.notes)
+    return result, [
+        f"The module had global shapes, so it was first partitioned for {devices} devices by XLA's CPU "
+        "partitioner, whose choices can differ from the TPU's."
+    ]

@@ -1,0 +1,64 @@
+"""The predicted compiler, as one ordered list of stages. Each has a file, which names its evidence.
+
+A stage edits the module in place, and returns a sentence for each thing that it assumed. What comes out
+is for timing only: it may not be the same program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hlotool.compiler import cleanup, fusion, narrowing, offloading, scheduling, whole_reductions
+from hlotool.compiler.partitioning import partitioned
+from hlotool.costmodel.model import CostModel
+from hlotool.hlo import Module, opcodes
+from hlotool.rewrite.base import PassContext
+
+
+@dataclass(frozen=True)
+class Stage:
+    run: Callable[[Module, PassContext], list[str]]
+    after_opt: bool = False
+    """Whether it is still to come for a module that hlotool scheduled, since no rewrite may do it."""
+
+
+# `partitioning` comes before them all. It makes a new module, and is the only one that `opt` needs too.
+STAGES = (
+    Stage(cleanup.run),
+    Stage(whole_reductions.run, after_opt=True),
+    Stage(offloading.run),
+    Stage(fusion.run),
+    Stage(narrowing.run, after_opt=True),
+    Stage(scheduling.run),
+)
+
+_NOT_COMPILED = (
+    "The module isn't compiled, so hlotool fused and scheduled it as the TPU compiler would. "
+    "The compiler's peak HBM can be far higher or lower. --as-is times it as written."
+)
+_NEVER_FUSED = "The module was scheduled but never fused, so each op goes through HBM by itself."
+
+
+def predict(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Module, list[str]]:
+    """The module to time, and sentences on what was assumed. The argument is left as it is."""
+    result, assumed = partitioned(module)
+    stages: list[Stage] = []
+    if not as_is and not result.is_scheduled:
+        stages += STAGES
+        assumed.append(_NOT_COMPILED)
+    elif not as_is and "scheduler" in result.hints:
+        stages += [stage for stage in STAGES if stage.after_opt]
+        if not result.find("fusion") and result.find(*opcodes.ELEMENTWISE):
+            assumed.append(_NEVER_FUSED)
+    mode = cost.machine.collectives
+    if mode != "as-compiled" and Stage(scheduling.run) not in stages:
+        stages.append(Stage(scheduling.run))
+        assumed.append(f"The module was scheduled again, for {mode} collectives.")
+
+    if stages and result is module:
+        result = module.copy()
+    context = PassContext(cost).quiet()
+    for stage in stages:
+        assumed += stage.run(result, context)
+    return result, assumed
