@@ -1,17 +1,79 @@
-"""Figures inside sentences."""
+"""The one reader and printer of sizes, times and shares. Readers raise ValueError, saying what to write."""
 
 from __future__ import annotations
 
+import math
+import re
+from collections.abc import Mapping
 
-def rounded(size: float) -> str:
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size >= 1 << power:
-            return f"{round(size / (1 << power), 1):g} {unit}"
-    return f"{round(size)} B"
+_BYTES = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}
+_DECIMAL_BYTES = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "KB": 10**3}
+_SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_FLOPS = {f"{prefix}FLOP": 1000**power for power, prefix in reversed(list(enumerate(["", *"kMGTPE"])))}
+_QUANTITY = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(e[-+]?\d+)?\s*(\D*)")
 
 
-def rounded_flops(flops: float) -> str:
-    for power, unit in ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k")):
-        if flops >= 10**power:
-            return f"{round(flops / 10**power, 1):g} {unit}FLOP"
-    return f"{round(flops)} FLOP"
+def read_bytes(text: str) -> int:
+    """MiB and its like are powers of 1,024, and MB and its like powers of 1,000."""
+    return round(_read(text, _BYTES | _DECIMAL_BYTES, "a size", "96MiB or 16GB"))
+
+
+def read_seconds(text: str) -> float:
+    return _read(text, _SECONDS | {"\u00b5s": 1e-6}, "a time", "3.5ms or 120us")
+
+
+def read_share(text: str) -> float:
+    return _read(text, {"%": 0.01}, "a share", "10%")
+
+
+def _read(text: str, units: Mapping[str, float], what: str, example: str) -> float:
+    sizes = {unit.casefold(): size for unit, size in units.items()}
+    if match := _QUANTITY.fullmatch(text.strip().casefold()):
+        number, unit = float(match[1].replace(",", "") + (match[2] or "")), match[3]
+        if number == 0 and not unit:  # only zero is the same in every unit
+            return 0
+        if unit in sizes and math.isfinite(number * sizes[unit]):
+            return number * sizes[unit]
+    raise ValueError(f"Write {what} with its unit, as in {example}.")
+
+
+def seconds_text(seconds: float, digits: int | None = None) -> str:
+    """Three figures, so that a column lines up, or up to `digits` of them."""
+    # What would round up to 1,000 takes the next unit.
+    unit = _unit(seconds / (1 - 0.5 / 10 ** (digits or 3)), _SECONDS)
+    return f"{_figures(seconds / _SECONDS[unit], digits)} {unit}" if seconds else "0 s"
+
+
+def bytes_text(size: float, digits: int | None = None) -> str:
+    unit = _unit(size, _BYTES)
+    return f"{size:.0f} B" if unit == "B" else f"{_figures(size / _BYTES[unit], digits)} {unit}"
+
+
+def flops_text(flops: float) -> str:
+    unit = _unit(flops, _FLOPS)
+    return f"{flops:.0f} FLOP" if unit == "FLOP" else f"{_figures(flops / _FLOPS[unit])} {unit}"
+
+
+def brief_bytes(size: float) -> str:
+    """For a sentence: 64 MiB, 1.5 GiB."""
+    return _brief(size, _BYTES)
+
+
+def brief_flops(flops: float) -> str:
+    return _brief(flops, _FLOPS)
+
+
+def _brief(value: float, units: Mapping[str, float]) -> str:
+    unit = _unit(value, units)
+    return f"{round(value / units[unit], 1 if units[unit] > 1 else 0):g} {unit}"
+
+
+def _unit(value: float, units: Mapping[str, float]) -> str:
+    """The largest that `value` fills."""
+    return next((unit for unit, size in units.items() if abs(value) >= size), list(units)[-1])
+
+
+def _figures(value: float, digits: int | None = None) -> str:
+    if digits:
+        return f"{value:,.{digits}g}"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"

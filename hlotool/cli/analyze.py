@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from hlotool.cli.budgets import budget_options, enforce
-from hlotool.cli.options import machine_options, module_option, program_options
+from hlotool.cli.options import model_options, module_option
 from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
@@ -28,8 +28,7 @@ from hlotool.tools.findings import findings
 @click.argument("dump", required=False)
 @click.option("--sample", is_flag=True, help="Analyze the transformer step that comes with hlotool.")
 @module_option
-@machine_options
-@program_options
+@model_options
 @click.option("--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet.")
 @click.option(
     "--format",

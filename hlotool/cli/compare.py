@@ -23,17 +23,13 @@ from hlotool.tools.compare import compare
     "--top", type=click.IntRange(min=0), default=20, show_default=True, help="Ops in the table; 0 for all."
 )
 @output_option
-def command(
-    profile: str, dump: str | None, form: str, top: int, output: Path | None, collectives: str, **options: Any
-) -> None:
+def command(profile: str, dump: str | None, form: str, top: int, output: Path | None, **options: Any) -> None:
     """Set a real TPU profile's times beside the predicted ones, op by op.
 
     PROFILE is an .xplane.pb, a .trace.json.gz or the profiler's folder. DUMP is the compiled module,
     for a profile that doesn't hold it.
     """
     keep_inputs(output, profile, dump)
-    if collectives != "as-compiled":
-        raise click.UsageError("A profile is compared with the program as it ran: leave out --collectives.")
     comparison = compare(profile, dump, **options)
     text = comparison_json(comparison) if form == "json" else comparison_text(comparison, top=top or None)
     write_result(text, output)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from hlotool.cli.options import machine_options, module_option, program_options
+from hlotool.cli.options import model_options, module_option
 from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
 from hlotool.inputs.loading import load
 from hlotool.report.diff import diff_text
@@ -19,8 +19,7 @@ from hlotool.tools.diff import diff
 @click.argument("before", metavar="A")
 @click.argument("after", metavar="B")
 @module_option
-@machine_options
-@program_options
+@model_options
 @click.option("--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet.")
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @click.option(

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from hlotool.cli.options import dump_argument, machine_options, module_option, program_options
+from hlotool.cli.options import dump_argument, model_options, module_option
 from hlotool.cli.output import output_option, say, write_result
 from hlotool.hlo import Module
 from hlotool.inputs.loading import load
@@ -36,8 +36,7 @@ from hlotool.inputs.loading import load
     help="Write the module after each pass into this folder.",
 )
 @module_option
-@machine_options
-@program_options
+@model_options
 @output_option
 def command(
     dump: str,

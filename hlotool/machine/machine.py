@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Unpack
 
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.limits import MAX_DEVICES
 from hlotool.machine.chip import Chip, load_chip
+from hlotool.machine.options import COLLECTIVE_MODES, MachineOptions, takes
+from hlotool.units import read_bytes
 
 DEFAULT_CHIP = "7x"
-COLLECTIVE_MODES = ("as-compiled", "blocking", "fused", "sparsecore", "coprocessor")
-
-_VMEM_LIMIT = re.compile(r"(\d{1,12}(?:\.\d+)?)\s*([KM])iB", re.IGNORECASE)
 _SMALLEST_VMEM_LIMIT = 1 << 18
 
 
@@ -93,21 +93,16 @@ def topology_text(topology: Sequence[int]) -> str:
     return "x".join(map(str, topology))
 
 
-def resolve_machine(
-    devices: int | None,
-    *,
-    chip: str | os.PathLike[str] | Chip | None = None,
-    topology: str | Sequence[int] | None = None,
-    slices: int | None = None,
-    mesh: str | Sequence[int] | None = None,
-    vmem_limit: str | int | None = None,
-    collectives: str = "as-compiled",
-) -> Machine:
+@takes(MachineOptions)
+def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> Machine:
     """The machine for a module of `devices` devices, filling in and noting what isn't given.
 
     `devices` counts one slice, as in a compiled multi-slice module, unless only all slices
     together fit the topology. With None, the machine is the whole topology.
     """
+    chip, topology, slices = options.get("chip"), options.get("topology"), options.get("slices")
+    mesh, vmem_limit = options.get("mesh"), options.get("vmem_limit")
+    collectives = options.get("collectives") or "as-compiled"
     spec = load_chip(DEFAULT_CHIP if chip is None else chip)
     if slices is not None and (not isinstance(slices, int) or slices < 1):
         raise HloError(f"the number of slices must be at least 1, not {slices!r}")
@@ -168,13 +163,13 @@ def default_topology(chips: int, dimensions: int) -> tuple[int, ...]:
 
 
 def vmem_limit_bytes(limit: str | int) -> int:
-    match = _VMEM_LIMIT.fullmatch(limit.strip()) if isinstance(limit, str) else None
-    size = float(match.group(1)) * 2 ** (10 if match.group(2) in "Kk" else 20) if match else limit
-    if isinstance(size, str) or not _SMALLEST_VMEM_LIMIT <= size < 2**63:
-        raise HloError(
-            f"{limit!r} is not a VMEM limit", hint="Give 256KiB or more, with its unit: 64MiB or 98304KiB."
-        )
-    return int(size)
+    with suppress(ValueError):
+        size = read_bytes(limit) if isinstance(limit, str) else limit
+        if _SMALLEST_VMEM_LIMIT <= size < 2**63:
+            return int(size)
+    raise HloError(
+        f"{limit!r} is not a VMEM limit", hint="Give 256KiB or more, with its unit: 64MiB or 96MB."
+    )
 
 
 def _sizes(value: str | Sequence[int], what: str, example: str) -> tuple[int, ...]:

@@ -6,10 +6,10 @@ import json
 import re
 
 from hlotool.tools.compare.result import ComparedOp, Comparison
+from hlotool.units import seconds_text
 
 _HEADINGS = ("op", "runs", "share", "measured", "predicted", "error", "on")
 _LONGEST_NAME = 40
-_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"))
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -36,9 +36,9 @@ def _summary(comparison: Comparison) -> list[str]:
     runs = "1 run" if comparison.runs == 1 else f"{comparison.runs:,} runs"
     lines = [f"{comparison.program} on {comparison.chip or 'an unknown chip'}: medians of {runs}, per device"]
     if comparison.measured_step_seconds is not None:
-        step = f"Step: measured {_time(comparison.measured_step_seconds)}"
+        step = f"Step: measured {seconds_text(comparison.measured_step_seconds, 4)}"
         if comparison.predicted_step_seconds is not None:
-            step += f", predicted {_time(comparison.predicted_step_seconds)}"
+            step += f", predicted {seconds_text(comparison.predicted_step_seconds, 4)}"
         lines.append(step)
     if (error := comparison.time_weighted_error) is None:
         lines.append("Ops: none could be predicted")
@@ -67,8 +67,8 @@ def _row(op: ComparedOp, whole_seconds: float) -> tuple[str, ...]:
         op.name if len(op.name) <= _LONGEST_NAME else f"...{op.name[3 - _LONGEST_NAME :]}",
         f"{op.runs:,}",
         f"{op.total_seconds / whole_seconds:.1%}",
-        _time(op.measured_seconds),
-        "-" if op.predicted_seconds is None else _time(op.predicted_seconds),
+        seconds_text(op.measured_seconds, 4),
+        "-" if op.predicted_seconds is None else seconds_text(op.predicted_seconds, 4),
         "-" if op.error is None else f"{op.error:+.0%}",
         op.resource or "",
     )
@@ -76,8 +76,3 @@ def _row(op: ComparedOp, whole_seconds: float) -> tuple[str, ...]:
 
 def _section(title: str, lines: list[str]) -> list[str]:
     return [f"{title}:", *(f"  {line}" for line in lines)] if lines else []
-
-
-def _time(seconds: float) -> str:
-    scale, unit = next(((scale, unit) for scale, unit in _UNITS if seconds >= scale), (1e-9, "ns"))
-    return f"{seconds / scale:,.4g} {unit}"

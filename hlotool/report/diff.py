@@ -10,8 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from hlotool.report.terminal import heading, render
-from hlotool.report.units import bytes_text, flops_text, printable, seconds_text
+from hlotool.report.text import printable
 from hlotool.tools.diff import Change, Diff
+from hlotool.units import bytes_text, flops_text, seconds_text
 
 _TOTALS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("Step time", "step_seconds", seconds_text),

@@ -8,8 +8,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hlotool.report.units import bytes_text, printable, seconds_text
+from hlotool.report.text import printable
 from hlotool.tools.findings import Finding
+from hlotool.units import bytes_text, seconds_text
 
 _MOST_FINDINGS = 3
 

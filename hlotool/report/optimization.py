@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from hlotool.report.units import seconds_text
+from hlotool.units import seconds_text
 
 if TYPE_CHECKING:
     from hlotool.rewrite.base import Remark

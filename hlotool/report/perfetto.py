@@ -15,7 +15,7 @@ from hlotool.hlo import Instruction
 from hlotool.hlo.sources import source_location
 from hlotool.report.lanes import LANE_TITLES
 from hlotool.report.terminal import PLACES
-from hlotool.report.units import printable
+from hlotool.report.text import printable
 from hlotool.tools.analyze.breakdowns.lanes import LANES, Bar, Nest, Sheet, sheets
 from hlotool.tools.analyze.breakdowns.scopes import Scopes
 

@@ -10,8 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from hlotool.report.terminal import heading, render
-from hlotool.report.units import bytes_text, printable, seconds_text
+from hlotool.report.text import printable
 from hlotool.tools.plan.results import Entry, Plan
+from hlotool.units import bytes_text, seconds_text
 
 _DROPPED = {
     "too-large": "Don't fit in HBM",

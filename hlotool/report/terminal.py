@@ -12,9 +12,10 @@ from rich.text import Text
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo.sources import source_location
 from hlotool.report.findings import findings_parts
-from hlotool.report.units import bytes_text, flops_text, printable, seconds_text
+from hlotool.report.text import printable
 from hlotool.tools.findings import Finding
 from hlotool.tools.findings.places import source_of
+from hlotool.units import bytes_text, flops_text, seconds_text
 
 PLACES = {
     "mxu": "matmul-bound ops",

@@ -9,8 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from hlotool.report.terminal import heading, render
-from hlotool.report.units import bytes_text, printable, seconds_text
+from hlotool.report.text import printable
 from hlotool.tools.whatif import Alternative, TileAdvice, WhatIf
+from hlotool.units import bytes_text, seconds_text
 
 _MOST_NOTES = 4
 _FEWEST_DOLLARS = 0.001  # a step that costs less is priced by the million

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import inspect
-import re
 import types
 import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
 from hlotool.hlo import HloError
+from hlotool.units import read_bytes
 
-_INTEGER = re.compile(r"([-+]?\d{1,30})\s*(KiB|MiB|GiB|)")
-_UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _UNDECLARED = (bool, type(None), int, float, str)
 
 
 def _integer(text: str) -> int:
-    match = _INTEGER.fullmatch(text)
-    if not match:
-        raise ValueError(text)
-    return int(match[1]) * _UNITS[match[2]]
+    return read_bytes(text) if text[-1:].isalpha() else int(text)
 
 
 # Tried in this order, since anything reads as a string.
 _READERS: dict[type, tuple[Callable[[str], object], str]] = {
     bool: (lambda text: {"true": True, "false": False}[text.lower()], "true or false"),
     type(None): (lambda text: {"none": None}[text.lower()], "none"),
-    int: (_integer, "a whole number, which may end in KiB, MiB or GiB"),
+    int: (_integer, "a whole number, or a size such as 16GiB"),
     float: (float, "a number"),
     str: (lambda text: text.strip("'\""), "text"),
 }

@@ -4,8 +4,8 @@ import pytest
 
 import hlotool
 from hlotool.report.html import estimate_html
-from hlotool.report.units import bytes_text, seconds_text
 from hlotool.tools.findings import Finding
+from hlotool.units import bytes_text, seconds_text
 from tests.fixtures.steps import estimated, training_step
 
 MARKUP = "<img src=x onerror=document.title='owned'><!--<script>$title &amp;"

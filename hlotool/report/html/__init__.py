@@ -13,7 +13,7 @@ from string import Template
 
 from hlotool.costmodel.estimate import Estimate
 from hlotool.report.html.data import page_data
-from hlotool.report.units import printable
+from hlotool.report.text import printable
 from hlotool.tools.findings import Finding
 
 _LIBRARIES = ("d3", "dagre")

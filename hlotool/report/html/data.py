@@ -16,7 +16,7 @@ from hlotool.hlo import Instruction
 from hlotool.hlo.sources import op_name
 from hlotool.report.lanes import LANE_TITLES
 from hlotool.report.terminal import PLACES
-from hlotool.report.units import printable
+from hlotool.report.text import printable
 from hlotool.tools.analyze.breakdowns import totals
 from hlotool.tools.analyze.breakdowns.blocks import kernel_blocks
 from hlotool.tools.analyze.breakdowns.lanes import LANES, Sheet, sheets

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import HloError, Module, opcodes
 from hlotool.tools.analyze import estimate
-
-_QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*(\S*)\s*")
-_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
-_BYTES = {"TiB": 2.0**40, "GiB": 2.0**30, "MiB": 2.0**20, "KiB": 2.0**10, "B": 1.0}
-_DECIMAL_BYTES = {"TB": 1e12, "GB": 1e9, "MB": 1e6, "KB": 1e3}
+from hlotool.units import bytes_text, read_bytes, read_seconds, read_share, seconds_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,21 +42,24 @@ class Budget:
         return [*self._excesses(result), *self._collective_breaches(result)]
 
     def _limits(self, step_seconds: float) -> tuple[float | None, ...]:
+        def time_or_share(text: str) -> float:
+            return read_share(text) * step_seconds if "%" in text else read_seconds(text)
+
         return (
-            _quantity(self.max_step_time, _SECONDS, "3.5ms"),
-            _quantity(self.max_peak_memory, _BYTES | _DECIMAL_BYTES, "16GiB"),
-            _quantity(self.max_exposed_communication, _SECONDS | {"%": step_seconds / 100}, "200us or 10%"),
+            _limit(self.max_step_time, read_seconds, "3.5ms"),
+            _limit(self.max_peak_memory, read_bytes, "16GiB"),
+            _limit(self.max_exposed_communication, time_or_share, "200us or 10%"),
         )
 
     def _excesses(self, result: Estimate) -> Iterator[str]:
         step, memory, exposed = self._limits(result.step_seconds)
-        for what, limit, attribute, units in (
-            ("step time", step, "step_seconds", _SECONDS),
-            ("peak memory", memory, "peak_hbm_bytes", _BYTES),
-            ("exposed communication", exposed, "exposed_collective_seconds", _SECONDS),
+        for what, limit, attribute, text in (
+            ("step time", step, "step_seconds", seconds_text),
+            ("peak memory", memory, "peak_hbm_bytes", bytes_text),
+            ("exposed communication", exposed, "exposed_collective_seconds", seconds_text),
         ):
             if limit is not None and (found := getattr(result, attribute)) > limit:
-                yield f"{what} is {_spelt(found, units)}, over the budget of {_spelt(limit, units)}"
+                yield f"{what} is {text(found, 5)}, over the budget of {text(limit, 5)}"
         if result.unmodelled and not self.allow_unmodelled and (step, exposed) != (None, None):
             first = result.unmodelled[0]
             yield (
@@ -98,19 +97,14 @@ def check_budget(module: Module, **options: Any) -> tuple[Estimate, list[str]]:
     return result, budget.breaches(result)
 
 
-def _quantity(value: float | str | None, units: Mapping[str, float], example: str) -> float | None:
+def _limit(value: float | str | None, read: Callable[[str], float], example: str) -> float | None:
     if value is None:
         return None
-    if isinstance(value, str):
-        match = _QUANTITY.fullmatch(value)
-        # Only zero is the same in every unit.
-        if match and (match[2] in units or (not match[2] and float(match[1]) == 0)):
-            return float(match[1]) * units.get(match[2], 0)
-    elif not isinstance(value, bool) and 0 <= value < math.inf:
-        return value
-    raise HloError(
-        f"{value!r} is not a budget", hint=f"Give a number and a unit ({', '.join(units)}), as in {example}."
-    )
+    with suppress(ValueError):
+        limit = read(value) if isinstance(value, str) else value
+        if not isinstance(limit, bool) and 0 <= limit < math.inf:
+            return limit
+    raise HloError(f"{value!r} is not a budget", hint=f"Give a number and a unit, as in {example}.")
 
 
 def _kinds(given: Iterable[str] | str) -> tuple[str, ...]:
@@ -121,8 +115,3 @@ def _kinds(given: Iterable[str] | str) -> tuple[str, ...]:
             known = ", ".join(sorted(opcodes.COLLECTIVE))
             raise HloError(f"{kind!r} is not a collective", hint=f"Give one of {known}.")
     return kinds
-
-
-def _spelt(value: float, units: Mapping[str, float]) -> str:
-    unit = next((unit for unit, size in units.items() if value >= size), list(units)[-1])
-    return f"{value / units[unit]:.5g} {unit}"

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Unpack
 
-from hlotool.costmodel.kernels import KernelOptions, KernelWork, kernel_works
+from hlotool.costmodel.kernels import KernelWork, kernel_works
 from hlotool.costmodel.kernels.call import Call, bind
 from hlotool.costmodel.kernels.constants import Constants
 from hlotool.costmodel.kernels.fallback import kernel_config
 from hlotool.costmodel.kernels.masks import Blocking, Mask
 from hlotool.costmodel.kernels.splash import attention_blocks
 from hlotool.hlo import Instruction, Module
-from hlotool.tools.analyze.modelling import ModelOptions
+from hlotool.machine.options import ModelOptions
+from hlotool.tools.analyze.modelling import kernel_options
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Ins
     """Those whose body could be read and counted."""
     from hlotool.xla.kernels import read_kernel  # loads jaxlib
 
-    window, constants = options.get("attention_window"), Constants(module)
-    known = KernelOptions(group_imbalance=options.get("group_imbalance", 1.0), attention_window=window)
+    known, constants = kernel_options(options), Constants(module)
+    window = known.attention_window
     works = kernel_works(module, read_kernel, options=known)
     calls = {
         instruction: bind(instruction, read_kernel(kernel_config(instruction)["body"]), constants)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import TypedDict, TypeVar, Unpack
+from dataclasses import fields, replace
+from typing import Any, TypeVar, Unpack
 
 from hlotool.compiler.names import original_names
 from hlotool.costmodel import recorded
@@ -17,6 +17,7 @@ from hlotool.hlo import HloError, Instruction, Module, opcodes, stages
 from hlotool.hlo.limits import MAX_TRIPS
 from hlotool.machine.chip import Chip, load_chip
 from hlotool.machine.machine import Machine, resolve_machine, vmem_limit_bytes
+from hlotool.machine.options import MachineOptions, ModelOptions, options_of
 from hlotool.machine.placement import infer_mesh
 
 _Value = TypeVar("_Value")
@@ -31,39 +32,20 @@ _RAGGED_DOT = (
 )
 
 
-class MachineOptions(TypedDict, total=False):
-    chip: str | os.PathLike[str] | Chip | None
-    topology: str | Sequence[int] | None
-    slices: int | None
-    mesh: str | Sequence[int] | None
-    vmem_limit: str | int | None
-    collectives: str
-
-
-class ModelOptions(MachineOptions, total=False):
-    """The machine, and what the user knows of the program that its dump doesn't say."""
-
-    trip_counts: Mapping[str, int] | None
-    custom_calls: Mapping[str, float | Mapping[str, float]] | None
-    group_imbalance: float
-    attention_window: int | None
-
-
 def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
-    if unknown := sorted(options.keys() - ModelOptions.__optional_keys__):
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     machine, compiled_limit = _machine(module, options)
-    kernel_options = KernelOptions(
-        group_imbalance=options.get("group_imbalance", 1.0), attention_window=options.get("attention_window")
-    )
     return CostModel(
         machine,
-        kernels=_Kernels(kernel_options),
+        kernels=_Kernels(kernel_options(options)),
         trip_counts=_trip_counts(module, options.get("trip_counts") or {}),
         custom_calls=_custom_calls(module, options.get("custom_calls") or {}),
         compiled_vmem_limit=compiled_limit,
         name_of=original_names(module),
     )
+
+
+def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
+    return KernelOptions(**{f.name: options[f.name] for f in fields(KernelOptions) if f.name in options})
 
 
 def warm_up_for_kernels(module: Module) -> None:
@@ -82,14 +64,10 @@ def _machine(module: Module, options: MachineOptions) -> tuple[Machine, int | No
     compiled_limit = stated or (vmem_limit_bytes(hints["vmem_limit"]) if "vmem_limit" in hints else None)
     hinted_slices = (int(hints["slices"]) or None) if hints.get("slices", "").isdecimal() else None
     named_slices = recorded.slice_count(module)
-    chosen = MachineOptions(
-        chip=_first(options.get("chip"), hints.get("chip")),
-        topology=options.get("topology"),
-        slices=_first(options.get("slices"), hinted_slices, named_slices),
-        mesh=options.get("mesh"),
-        vmem_limit=_first(options.get("vmem_limit"), compiled_limit),
-        collectives=options.get("collectives") or "as-compiled",
-    )
+    chosen: Any = {name: options.get(name) for name in options_of(MachineOptions)}
+    chosen["chip"] = _first(chosen["chip"], hints.get("chip"))
+    chosen["slices"] = _first(chosen["slices"], hinted_slices, named_slices)
+    chosen["vmem_limit"] = _first(chosen["vmem_limit"], compiled_limit)
     devices = stages.device_count(module)
     machine = _resolve(devices, chosen, hints)
     chip = machine.chip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from typing import Unpack
 
 from hlotool.hlo import HloError, Module
 from hlotool.inputs.choice import Option, choose, listing
@@ -13,35 +14,36 @@ from hlotool.inputs.loading import load, module_of
 from hlotool.inputs.measured import MeasuredOp, MeasuredProgram, measure
 from hlotool.inputs.profiles import read_profile
 from hlotool.inputs.protos import modules_in_proto
+from hlotool.machine.chip import load_chip
+from hlotool.machine.options import MachineOptions, takes
 from hlotool.tools.compare.op_predictions import Model, Prediction, from_module, from_own_text
 from hlotool.tools.compare.result import ComparedOp, Comparison
 
-_MEGACORE_CHIPS = ("v4", "v5p")
 _ASYNCHRONOUS = re.compile(r"(?:^send|^recv|-start|-update|-done)$")
 _WAITS = "asynchronous: the profile times the wait, not the transfer"
 
 
+@takes(MachineOptions)
 def compare(
     profile: str | os.PathLike[str],
     dump: Module | str | os.PathLike[str] | None = None,
     *,
     module: str | int | None = None,
-    chip: str | None = None,
-    topology: str | None = None,
-    slices: int | None = None,
-    mesh: str | None = None,
-    vmem_limit: str | None = None,
+    **options: Unpack[MachineOptions],
 ) -> Comparison:
     """Compare a profile (.xplane.pb, .trace.json.gz or their folder) with the model.
 
     `dump` is the compiled module, or its path, where the profile doesn't hold it. `module` chooses
     among the profile's programs; the default is the dump's, else the one that took longest.
     """
+    if options.get("collectives", "as-compiled") != "as-compiled":
+        raise HloError("a profile is compared with the program as it ran", hint="Leave out --collectives.")
     recorded = read_profile(profile)
     choice = None if module is None else str(module)
     given = dump if dump is None or isinstance(dump, Module) else _load_dump(dump, recorded, choice)
-    chip = chip or recorded.chip or (given.hints.get("chip") if given else None)
-    megacore = chip in _MEGACORE_CHIPS if recorded.megacore is None else recorded.megacore
+    named = options.get("chip") or recorded.chip or (given.hints.get("chip") if given else None)
+    chip = load_chip(named) if named else None
+    megacore = bool(chip and chip.megacore) if recorded.megacore is None else recorded.megacore
     programs = measure(recorded, megacore=megacore)
     if choice is None and given and any(program.name == given.name for program in programs):
         choice = given.name
@@ -49,8 +51,7 @@ def compare(
     if chip is None:
         notes.append("The profile doesn't name its chip: give it with --chip.")
 
-    machine = {"chip": chip, "topology": topology, "slices": slices, "mesh": mesh, "vmem_limit": vmem_limit}
-    model = Model({key: value for key, value in machine.items() if value is not None}, chip)
+    model = Model({**options, "chip": chip}, chip.name if chip else None)
     if compiled := given or _embedded_module(recorded, program):
         step_seconds, predict = from_module(compiled, program, model)
     else:

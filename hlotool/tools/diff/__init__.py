@@ -7,8 +7,8 @@ from typing import Unpack
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
+from hlotool.machine.options import ModelOptions, takes
 from hlotool.tools.analyze import estimate
-from hlotool.tools.analyze.modelling import ModelOptions
 from hlotool.tools.diff.matching import match
 from hlotool.tools.diff.result import Change, Diff, describe
 from hlotool.tools.diff.traits import traits_of
@@ -16,6 +16,7 @@ from hlotool.tools.diff.traits import traits_of
 __all__ = ["Change", "Diff", "diff"]
 
 
+@takes(ModelOptions)
 def diff(
     before: Module | Estimate,
     after: Module | Estimate,

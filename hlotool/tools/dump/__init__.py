@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
 from hlotool.machine.machine import Machine, resolve_machine
+from hlotool.machine.options import MachineOptions, takes
 from hlotool.xla import stages
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
@@ -23,51 +24,42 @@ PARTITIONERS = ("cpu", "tpu")
 _DEFAULT_DEVICES = 8
 
 
+@takes(MachineOptions)
 def dump(
     function: Callable[..., Any],
     /,
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     stage: str = "partitioned",
-    chip: str | None = None,
-    topology: str | None = None,
-    slices: int | None = None,
-    mesh: str | None = None,
-    vmem_limit: str | None = None,
-    collectives: str = "as-compiled",
     partitioner: str = "cpu",
     compiler_options: Mapping[str, Any] | None = None,
     timeout: float | None = None,
+    **options: Unpack[MachineOptions],
 ) -> str:
     """The HLO text of `function(*args, **kwargs)` on a TPU. The function is traced, never run.
 
     It may be jitted already. The arguments may be arrays or `jax.ShapeDtypeStruct`s, and their shardings
     may be over a `jax.sharding.AbstractMesh` of any size. `timeout` limits the compiler, in seconds.
     """
-    machine_options = _machine_options(chip, topology, slices, mesh, vmem_limit, collectives)
-    job = _Job(stage, partitioner, machine_options, dict(compiler_options or {}), timeout, _ignore)
+    job = _Job(stage, partitioner, dict(options), dict(compiler_options or {}), timeout, _ignore)
     from hlotool.xla.lowering import lower_function  # imports JAX
 
     program = lower_function(function, args, kwargs or {}, target_of(job.any_machine()))
     return job.text(program, job.machine(program.devices))
 
 
+@takes(MachineOptions)
 def dump_script(
     script: str | os.PathLike[str],
     args: Sequence[str] = (),
     *,
     module: str | int | None = None,
     stage: str = "partitioned",
-    chip: str | None = None,
-    topology: str | None = None,
-    slices: int | None = None,
-    mesh: str | None = None,
-    vmem_limit: str | None = None,
-    collectives: str = "as-compiled",
     partitioner: str = "cpu",
     compiler_options: Mapping[str, Any] | None = None,
     timeout: float | None = None,
     log: Callable[[str], None] | None = None,
+    **options: Unpack[MachineOptions],
 ) -> str:
     """The HLO text of the largest computation that `python SCRIPT ARGS...` would jit on a TPU slice.
 
@@ -75,10 +67,9 @@ def dump_script(
     in place of standard error. `timeout` limits the script and the compiler, each in seconds.
     """
     log = log or _to_stderr
-    machine_options = _machine_options(chip, topology, slices, mesh, vmem_limit, collectives)
-    job = _Job(stage, partitioner, machine_options, dict(compiler_options or {}), timeout, log)
+    job = _Job(stage, partitioner, dict(options), dict(compiler_options or {}), timeout, log)
     path = Path(script)
-    machine = job.machine(_devices_for(path, mesh, slices))
+    machine = job.machine(_devices_for(path, options.get("mesh"), options.get("slices")))
     log(f"Running {path} on a stand-in for {_describe(machine)}")
     for assumption in machine.assumptions:
         log(f"note: {assumption}")
@@ -128,16 +119,14 @@ class _Job:
     def machine(self, devices: int) -> Machine:
         """The topology that was asked for, or else one that has `devices` over all slices."""
         slices = self.any_machine().slices
-        per_slice = None if self.machine_options["topology"] else math.ceil(devices / slices)
+        per_slice = None if self.machine_options.get("topology") else math.ceil(devices / slices)
         return resolve_machine(per_slice, **self.machine_options)
 
     def text(self, program: Program, machine: Machine) -> str:
         machine = self._fit(program, machine)
         tpu = target_of(machine)
         options = self._flags(machine) | self.compiler_options
-        if not self.needs_libtpu and (
-            self.compiler_options or self.machine_options["collectives"] != "as-compiled"
-        ):
+        if not self.needs_libtpu and (self.compiler_options or machine.collectives != "as-compiled"):
             self.log(
                 "note: --flag and --collectives are for the TPU compiler, which this stage doesn't run. "
                 "Use --stage compiled, or give --collectives to analyze."
@@ -167,10 +156,10 @@ class _Job:
         return machine
 
     def _flags(self, machine: Machine) -> dict[str, Any]:
-        flags = flags_for_collectives(self.machine_options["collectives"], machine.chip.name)
-        if self.machine_options["collectives"] == "coprocessor":
+        flags = flags_for_collectives(machine.collectives, machine.chip.name)
+        if machine.collectives == "coprocessor":
             self.log("note: No compiler flag asks for coprocessor collectives. Give that option to analyze.")
-        if self.machine_options["vmem_limit"] is not None:
+        if self.machine_options.get("vmem_limit") is not None:
             flags[VMEM_LIMIT_FLAG] = machine.vmem_limit // 1024
         return flags
 
@@ -179,7 +168,7 @@ class _Job:
         # An assumed chip is left for `analyze` to assume, and to say so, unless the text depends on it.
         chip_matters = self.needs_libtpu or not machine.chip_is_assumed
         facts: dict[str, Any] = {"chip": machine.chip.name} if chip_matters else {}
-        if program.devices == machine.devices and (chip_matters or self.machine_options["topology"]):
+        if program.devices == machine.devices and (chip_matters or self.machine_options.get("topology")):
             facts["topology"] = "x".join(map(str, machine.topology))
             facts["slices"] = machine.slices
         if program.mesh:
@@ -192,11 +181,7 @@ class _Job:
         return f"// hlotool: {' '.join(words)}"
 
 
-def _machine_options(*values: Any) -> dict[str, Any]:
-    return dict(zip(("chip", "topology", "slices", "mesh", "vmem_limit", "collectives"), values, strict=True))
-
-
-def _devices_for(script: Path, mesh: str | None, slices: int | None) -> int:
+def _devices_for(script: Path, mesh: str | Sequence[int] | None, slices: int | None) -> int:
     """How many devices a script gets when no topology says."""
     sizes = [size.strip() for size in mesh.split(",")] if isinstance(mesh, str) else []
     if sizes and all(size.isdecimal() for size in sizes):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import Instruction, opcodes
 from hlotool.tools.findings.step import Flaw, Step
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 
 _MOVES = ("copy", "transpose", "reshape")
 _FREE = ("bitcast", "parameter", "tuple")
@@ -48,7 +48,7 @@ def costly_copies(step: Step) -> Iterator[Flaw]:
     for op in step.ops:
         if (move := _move(op)) and move.shape.unpadded_bytes >= _LEAST_BYTES:
             what, remedy = _CAUSES[_cause(move, op.instruction)]
-            what = what.format(shape=move.operands[0].shape.bare, size=rounded(move.shape.unpadded_bytes))
+            what = what.format(shape=move.operands[0].shape.bare, size=brief_bytes(move.shape.unpadded_bytes))
             yield Flaw("copy", op.instruction, f"{op.name} {what}", remedy + unsure, step.claim(op))
 
 

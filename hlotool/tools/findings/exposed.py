@@ -10,7 +10,7 @@ from hlotool.hlo import Instruction
 from hlotool.machine.flags import OVERLAP_BETWEEN_SLICES, asynchronous_flag
 from hlotool.tools.findings.step import Flaw, Step
 from hlotool.tools.findings.tracing import VIEWS, result_of
-from hlotool.units import rounded, rounded_flops
+from hlotool.units import brief_bytes, brief_flops
 
 _VERBS = {
     "all-gather": "gathers",
@@ -60,12 +60,12 @@ def _title(op: OpEstimate, transfer: Transfer, matmul: OpEstimate | None) -> str
     share = op.exposed_seconds / (op.runs * transfer.seconds)
     between = " between slices" if transfer.resource == "dcn" else ""
     title = (
-        f"{op.name} {_VERBS.get(transfer.kind, 'exchanges')} {rounded(transfer.size_bytes)}{between}, "
+        f"{op.name} {_VERBS.get(transfer.kind, 'exchanges')} {brief_bytes(transfer.size_bytes)}{between}, "
         f"{'wholly' if share >= _WHOLLY else f'{share:.0%}'} exposed"
     )
     if matmul:
         order = "before" if transfer.kind == "all-gather" else "after"
-        title += f", {order} the {rounded_flops(matmul.cost.matmul_flops)} of {matmul.name}"
+        title += f", {order} the {brief_flops(matmul.cost.matmul_flops)} of {matmul.name}"
     return title
 
 
@@ -123,7 +123,7 @@ def host_transfers(step: Step) -> Iterator[Flaw]:
             yield Flaw(
                 "exposed-offload",
                 op.instruction,
-                f"Compute waits while {op.name} moves {rounded(transfer.size_bytes)} to or from the host",
+                f"Compute waits while {op.name} moves {brief_bytes(transfer.size_bytes)} to or from the host",
                 "Offload fewer arrays: keep the rest in HBM, or recompute them.",
                 step.claim_each_run(op, op.exposed_seconds / op.runs),
             )

@@ -10,7 +10,7 @@ from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.machine.flags import vmem_flag, vmem_limits
 from hlotool.tools.analyze.fit import over_vmem_limit
 from hlotool.tools.findings.step import Flaw, Step
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 
 _BUFFERS_NAMED = 8
 _WORTH_RETILING = 0.05  # of an op's time: less is the noise of one tiling against another
@@ -25,8 +25,9 @@ def out_of_hbm(step: Step) -> Iterator[Flaw]:
     yield Flaw(
         "out-of-hbm",
         largest.instruction,
-        f"Out of HBM: {rounded(memory.peak_bytes)} on a {rounded(room)} device. The largest buffer is "
-        f"{largest.instruction.name}, {largest.shape.bare}: {rounded(largest.bytes)}",
+        f"Out of HBM: {brief_bytes(memory.peak_bytes)} on a {brief_bytes(room)} device. "
+        f"The largest buffer is {largest.instruction.name}, {largest.shape.bare}: "
+        f"{brief_bytes(largest.bytes)}",
         _hbm_remedy(memory, largest, excess),
         size=excess,
         others=tuple(buffer.instruction for buffer in memory.buffers[1:_BUFFERS_NAMED]),
@@ -38,9 +39,8 @@ def _hbm_remedy(memory: MemoryProfile, largest: LiveBuffer, excess: int) -> str:
     arguments = {buffer.shape.bare for buffer in memory.buffers if buffer.kind == "argument"}
     undonated = sum(b.bytes for b in memory.buffers if b.kind == "output" and b.shape.bare in arguments)
     if undonated >= excess:
-        return (
-            f"Donate the arguments that the step replaces (donate_argnums): that frees {rounded(undonated)}."
-        )
+        freed = brief_bytes(undonated)
+        return f"Donate the arguments that the step replaces (donate_argnums): that frees {freed}."
     if 2 * largest.bytes > memory.peak_bytes:
         return "Shard that array, or work on it a block at a time (jax.lax.map, or a flash attention kernel)."
     if 2 * memory.bytes_of("argument") > memory.peak_bytes:
@@ -61,7 +61,7 @@ def out_of_vmem(step: Step) -> Iterator[Flaw]:
         holds = " for its double-buffered blocks and scratch" if op.cost.is_kernel else ""
         smaller = "Make its blocks smaller" if op.cost.is_kernel else "Fuse fewer operands into it"
         if not enough:
-            otherwise = f": {machine.chip.name} has only {rounded(machine.chip.core_vmem_bytes)} of VMEM"
+            otherwise = f": {machine.chip.name} has only {brief_bytes(machine.chip.core_vmem_bytes)} of VMEM"
         elif limit != machine.vmem_limit:
             otherwise = f", or raise its vmem_limit_bytes to {enough}"
         else:
@@ -69,8 +69,8 @@ def out_of_vmem(step: Step) -> Iterator[Flaw]:
         yield Flaw(
             "out-of-vmem",
             op.instruction,
-            f"Out of VMEM: {op.name} needs {rounded(op.cost.vmem_bytes)}{holds}, "
-            f"against a limit of {rounded(limit)}",
+            f"Out of VMEM: {op.name} needs {brief_bytes(op.cost.vmem_bytes)}{holds}, "
+            f"against a limit of {brief_bytes(limit)}",
             f"{smaller}{otherwise}.",
             size=op.cost.vmem_bytes - limit,
             always=True,
@@ -100,7 +100,8 @@ def short_of_vmem(step: Step) -> Iterator[Flaw]:
         lead = doubt if is_unrecorded and not cost.tiles.from_compiler else ""
         for op in ops:
             title = (
-                f"{lead}{op.name} is short of VMEM: its tiles for {rounded(machine.vmem_limit)} move "
-                f"{rounded(cost.hbm_bytes)} of HBM, and those for {rounded(limit)} {rounded(then.hbm_bytes)}"
+                f"{lead}{op.name} is short of VMEM: its tiles for {brief_bytes(machine.vmem_limit)} move "
+                f"{brief_bytes(cost.hbm_bytes)} of HBM, and those for {brief_bytes(limit)} "
+                f"{brief_bytes(then.hbm_bytes)}"
             )
             yield Flaw("short-of-vmem", op.instruction, title, remedy, step.claim_each_run(op, saved))

@@ -13,7 +13,7 @@ from hlotool.costmodel.pipeline import overlapped
 from hlotool.hlo import Instruction, Shape
 from hlotool.hlo.shape import round_up
 from hlotool.tools.findings.step import Flaw, Step
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 
 _PADDED = 1.25  # stored bytes for each byte of data
 _LEAST_WASTE = 1 << 16
@@ -60,7 +60,7 @@ def in_memory(step: Step) -> Iterator[Flaw]:
     makers = list(dict.fromkeys(maker for each in worst for maker in each.instructions))
     named = "; ".join(
         f"{next(iter(w.instructions)).name}, {w.shape.bare}, "
-        f"takes {rounded(w.stored)} for {rounded(w.shape.unpadded_bytes)} of data"
+        f"takes {brief_bytes(w.stored)} for {brief_bytes(w.shape.unpadded_bytes)} of data"
         for w in worst[:_SHAPES_NAMED]
     )
     yield Flaw(

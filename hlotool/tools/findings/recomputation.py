@@ -10,7 +10,7 @@ from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.layouts import stored_bytes
 from hlotool.tools.findings.places import scope_of
 from hlotool.tools.findings.step import Flaw, Step
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 
 _RECOMPUTED = "rematted_computation"  # JAX's scope for the second run of what jax.checkpoint wraps
 _COMPILER_CLONE = re.compile(r"\.remat\d*(?=\.|$)")
@@ -40,7 +40,7 @@ def checkpointed(step: Step) -> Iterator[Flaw]:
         yield Flaw(
             "recomputation",
             kept[0].instruction,
-            f"{title}, and HBM has room to keep {rounded(used)} of its results",
+            f"{title}, and HBM has room to keep {brief_bytes(used)} of its results",
             f"Keep the results of {', '.join(list(places)[:_SCOPES_NAMED])}: mark them with checkpoint_name, "
             "and list them in the policy save_only_these_names.",
             sum(step.claim_each_run(op, op.seconds) for op in kept),

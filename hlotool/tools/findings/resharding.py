@@ -11,7 +11,7 @@ from hlotool.hlo import opcodes
 from hlotool.machine.flags import SCATTER_OVER_SEVERAL_AXES
 from hlotool.tools.findings.step import Flaw, Step
 from hlotool.tools.findings.tracing import VIEWS, Slicing, Tracer, result_of
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 
 _NEGLIGIBLE_SHARE = 1e-4
 _LARGE_SHARE_OF_PEAK = 0.05
@@ -58,7 +58,7 @@ def _whole_gather(step: Step, op: OpEstimate, transfer: Transfer, slicing: Slici
     yield Flaw(
         "whole-gather",
         op.instruction,
-        f"{op.name} gathers a whole array, {rounded(whole)} for a {rounded(shard)} shard, {why}",
+        f"{op.name} gathers a whole array, {brief_bytes(whole)} for a {brief_bytes(shard)} shard, {why}",
         remedy,
         step.claim_each_run(op, op.exposed_seconds / op.runs) + sum(step.claim(move) for move in moves),
         round(min(at_peak, whole) * needless),
@@ -76,8 +76,8 @@ def _sliced_all_reduce(step: Step, op: OpEstimate, transfer: Transfer, slicing: 
     yield Flaw(
         "sliced-all-reduce",
         op.instruction,
-        f"{op.name} gives every device all {rounded(transfer.size_bytes)} of a sum, of which "
-        f"{slicing.holder.name} keeps {rounded(slicing.kept_bytes)}: a reduce-scatter would do",
+        f"{op.name} gives every device all {brief_bytes(transfer.size_bytes)} of a sum, of which "
+        f"{slicing.holder.name} keeps {brief_bytes(slicing.kept_bytes)}: a reduce-scatter would do",
         _scatter_remedy(step, op),
         step.claim_each_run(op, saved),
         others=(slicing.holder,),

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hlotool.hlo import Module
+from hlotool.machine.options import ModelOptions, options_of
 from hlotool.passes.choosing import PassLike, choose_passes
-from hlotool.tools.analyze.modelling import ModelOptions
 from hlotool.tools.jit.planning import DECOMPOSITIONS, Planner
 from hlotool.tools.opt import Optimization
 
@@ -43,7 +43,7 @@ def jit(
     for chosen in pipeline:
         if chosen.name in _REDONE_BY_XLA:
             warnings.warn(f"hlotool.jit: {_REDONE_BY_XLA[chosen.name]}", stacklevel=2)
-    machine: Any = {name: options.pop(name) for name in ModelOptions.__optional_keys__ & options.keys()}
+    machine: Any = {name: options.pop(name) for name in options_of(ModelOptions).keys() & options.keys()}
 
     may_reorder = passes is None and not force
     planner = Planner(pipeline, may_reorder, force, dump_to, machine, wants_report=on_rewrite is not None)

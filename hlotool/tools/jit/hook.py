@@ -12,12 +12,13 @@ from typing import Literal, Unpack
 
 from hlotool.compiler.context import PassContext
 from hlotool.hlo import HloError, Module, verify
+from hlotool.machine.options import ModelOptions, takes
 from hlotool.passes.choosing import PassLike, choose_passes
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.schedule import Schedule
 from hlotool.rewrite.base import Pass, name_of
 from hlotool.rewrite.manager import PassReport, run_pass
-from hlotool.tools.analyze.modelling import ModelOptions, cost_model
+from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.jit.hook_layouts import check_layouts_kept
 
 Stage = Literal["before-scheduler", "after-scheduler"]
@@ -36,6 +37,7 @@ class Rewritten:
     passes: tuple[PassReport, ...]
 
 
+@takes(ModelOptions)
 @contextlib.contextmanager
 def inside_xla(
     passes: PassLike | Iterable[PassLike],

@@ -11,9 +11,10 @@ from typing import Any
 
 from hlotool.hlo import Module
 from hlotool.machine.machine import vmem_limit_bytes
+from hlotool.machine.options import ModelOptions
 from hlotool.rewrite.base import Pass
 from hlotool.tools.analyze import estimate
-from hlotool.tools.analyze.modelling import ModelOptions, cost_model
+from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.opt import Optimization, optimize, run_passes
 from hlotool.xla.target import VMEM_LIMIT_FLAG, flags_for_collectives
 

@@ -15,13 +15,14 @@ from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.late_binding import with_operands_bound
+from hlotool.machine.options import ModelOptions, takes
 from hlotool.passes.choosing import PassLike, choose_passes
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.registry import DEFAULT_PIPELINE
 from hlotool.rewrite.base import Pass, name_of
 from hlotool.rewrite.manager import PassReport, run_pass
 from hlotool.tools.analyze import estimate
-from hlotool.tools.analyze.modelling import ModelOptions, cost_model
+from hlotool.tools.analyze.modelling import cost_model
 
 # Tried in turn where the model says that the default pipeline would lose.
 _FALLBACKS = (
@@ -43,6 +44,7 @@ class Optimization:
     """What `estimate` gives before and after. None where no pass ran."""
 
 
+@takes(ModelOptions)
 def optimize(
     module: Module,
     passes: PassLike | Iterable[PassLike] | None = None,
@@ -59,6 +61,7 @@ def optimize(
     return _optimize(module, passes, force, dump_to, options, timed=False).module
 
 
+@takes(ModelOptions)
 def run_passes(
     module: Module,
     passes: PassLike | Iterable[PassLike] | None = None,

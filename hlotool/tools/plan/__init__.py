@@ -14,6 +14,7 @@ from typing import Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.machine.machine import resolve_machine, topology_text
+from hlotool.machine.options import MachineOptions, options_of, takes
 from hlotool.tools.plan.journal import Journal
 from hlotool.tools.plan.lowering import PARTITIONERS, Builder, read_axes, read_choices, require_libtpu
 from hlotool.tools.plan.ranking import notes, rank
@@ -27,15 +28,12 @@ COMPILE_TIMEOUT_SECONDS = 3600.0
 _MOST_DEFAULT_JOBS = 8  # each has two processes that hold JAX
 
 
+@takes(MachineOptions, without=["mesh"])
 def plan(
     build: str | os.PathLike[str] | Callable[..., Any],
     /,
     *,
     topology: str | Sequence[int],
-    chip: str | os.PathLike[str] | None = None,
-    slices: int | None = None,
-    vmem_limit: str | int | None = None,
-    collectives: str = "as-compiled",
     axes: Sequence[str] | Mapping[str, Sequence[int] | None] | None = None,
     choices: Mapping[str, Sequence[Any] | Mapping[str, Any]] | None = None,
     max_axes: int | None = None,
@@ -50,6 +48,7 @@ def plan(
     fresh: bool = False,
     dumps: str | os.PathLike[str] | None = None,
     log: Callable[[str], None] | None = None,
+    **options: Any,
 ) -> Plan:
     """Rank the layouts of `build(mesh, **choices) -> (step, arguments, tokens in a step)`.
 
@@ -57,20 +56,15 @@ def plan(
     then narrow. `log` gets progress, a line at a time. docs/planning.md explains the rest.
     """
     _check_counts(max_axes=(max_axes, 1), jobs=(jobs, 1), compile=(compile, 0))
-    machine = resolve_machine(
-        None, chip=chip, topology=topology, slices=slices, vmem_limit=vmem_limit, collectives=collectives
-    )
+    machine = resolve_machine(None, topology=topology, **options)
     if partitioner not in PARTITIONERS:
         raise HloError(f"unknown partitioner {partitioner!r}", hint="Give cpu or tpu.")
     if (compile or partitioner == "tpu") and dask is None:
         require_libtpu("compiling the best layouts" if compile else "the TPU's partitioner")
     options = {
-        "chip": machine.chip,
-        "topology": topology_text(machine.topology),
-        "slices": machine.slices,
-        "vmem_limit": vmem_limit,
-        "collectives": collectives,
-    }
+        name: option.default for name, option in options_of(MachineOptions).items() if name != "mesh"
+    } | options
+    options |= {"chip": machine.chip, "topology": topology_text(machine.topology), "slices": machine.slices}
     given_axes, given_choices = read_axes(() if axes is None else axes), read_choices(choices or {})
     jobs, log = jobs or min(_cores(), _MOST_DEFAULT_JOBS), log or (lambda line: None)
     with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ from typing import Unpack
 from hlotool.compiler.partitioning import partitioned
 from hlotool.hlo import HloError, Module, verify
 from hlotool.machine.chip import CHIP_NAMES, Chip, load_chip
-from hlotool.tools.analyze.modelling import ModelOptions
+from hlotool.machine.options import ModelOptions, takes
 from hlotool.tools.whatif import machines
 from hlotool.tools.whatif.fp8 import fp8
 from hlotool.tools.whatif.result import Alternative, TileAdvice, WhatIf
@@ -25,6 +25,7 @@ AXES = ("chips", "vmem", "collectives", "fp8", "slices", "passes", "tiles")
 _SLICE_COUNTS = (1, 2, 4, 8)
 
 
+@takes(ModelOptions)
 def whatif(
     module: Module,
     *,

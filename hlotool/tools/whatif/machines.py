@@ -13,7 +13,7 @@ from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.opt import optimize
 from hlotool.tools.whatif.result import Alternative
 from hlotool.tools.whatif.study import Study
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 from hlotool.xla.target import FUSES_SAFELY
 
 _WITH_FLAGS = "a new compile with its flags"
@@ -65,13 +65,13 @@ def vmem(study: Study) -> Iterator[Alternative]:
     chip = study.machine.chip
     limits = [limit for limit in vmem_limits(chip) if limit != study.machine.vmem_limit]
     if not limits:
-        reason = f"the default already gives ops all {rounded(chip.core_vmem_bytes)} that {chip.name} has"
+        reason = f"the default already gives ops all {brief_bytes(chip.core_vmem_bytes)} that {chip.name} has"
         yield Alternative(axis="vmem", name="a higher limit", refused=reason)
     for limit in limits:
-        study.progress(f"VMEM limit {rounded(limit)}")
+        study.progress(f"VMEM limit {brief_bytes(limit)}")
         yield study.row(
             "vmem",
-            rounded(limit) + " (default)" * (limit == chip.default_vmem_limit_bytes),
+            brief_bytes(limit) + " (default)" * (limit == chip.default_vmem_limit_bytes),
             study.estimate(vmem_limit=limit),
             retimed=study.is_compiled,
             flags=(vmem_flag(limit),),

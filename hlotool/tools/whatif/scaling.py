@@ -17,7 +17,7 @@ from hlotool.hlo.sources import op_name
 from hlotool.machine.flags import OVERLAP_BETWEEN_SLICES
 from hlotool.tools.whatif.result import Alternative
 from hlotool.tools.whatif.study import Study
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 
 _OPTIMIZER_STATE = re.compile(r"opt_?state|optimi[sz]er|moment|\b(?:mu|nu|exp_avg\w*)\b", re.IGNORECASE)
 _ADAM_COPIES = 3  # a weight and its two moments
@@ -45,7 +45,7 @@ class Scaling:
         )
         return (
             f"{start}. The dump has no reduction between slices, so one is added after the step, overlapping "
-            f"nothing: {rounded(self._gradient_bytes)} a device, {basis}."
+            f"nothing: {brief_bytes(self._gradient_bytes)} a device, {basis}."
         )
 
     def rows(self, counts: Sequence[int]) -> Iterator[Alternative]:

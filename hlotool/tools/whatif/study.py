@@ -8,11 +8,11 @@ from typing import Any, Unpack
 
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module
+from hlotool.machine.options import ModelOptions
 from hlotool.tools.analyze import estimate
 from hlotool.tools.analyze.fit import over_vmem_limit
-from hlotool.tools.analyze.modelling import ModelOptions
 from hlotool.tools.whatif.result import Alternative
-from hlotool.units import rounded
+from hlotool.units import brief_bytes
 
 _SECONDS_PER_HOUR = 3600
 _SAME = 0.005
@@ -69,9 +69,9 @@ class Study:
     def _misfit(self, result: Estimate, peak: int) -> str | None:
         machine = result.machine
         if peak > machine.hbm_bytes:
-            return f"HBM: {rounded(peak)} of {rounded(machine.hbm_bytes)}"
+            return f"HBM: {brief_bytes(peak)} of {brief_bytes(machine.hbm_bytes)}"
         as_compiled = machine.chip == self.machine.chip and machine.vmem_limit_is_assumed
         if self.base.stage == "compiled" and as_compiled:
             return None  # it did compile, whatever its limit was
         over = max(over_vmem_limit(result), key=lambda pair: pair[0].cost.vmem_bytes, default=None)
-        return over and f"VMEM: {rounded(over[0].cost.vmem_bytes)} of {rounded(over[1])}"
+        return over and f"VMEM: {brief_bytes(over[0].cost.vmem_bytes)} of {brief_bytes(over[1])}"
