@@ -12,7 +12,7 @@ import click
 
 from hlotool.cli.budgets import budget_options, enforce
 from hlotool.cli.options import model_options, module_option
-from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
+from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.inputs.loading import load
@@ -59,7 +59,6 @@ def command(
 
     DUMP is an HLO file, an --xla_dump_to folder, or - for standard input.
     """
-    keep_inputs(output, dump)
     budget = take_budget(options)
     result = estimate(_module(dump, sample, choice), **options)
     if form == "json":

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hlotool.cli.options import machine_options
-from hlotool.cli.output import keep_inputs, output_option, write_result
+from hlotool.cli.output import output_option, write_result
 from hlotool.report.comparison import comparison_json, comparison_text
 from hlotool.tools.compare import compare
 
@@ -29,7 +29,6 @@ def command(profile: str, dump: str | None, form: str, top: int, output: Path | 
     PROFILE is an .xplane.pb, a .trace.json.gz or the profiler's folder. DUMP is the compiled module,
     for a profile that doesn't hold it.
     """
-    keep_inputs(output, profile, dump)
     comparison = compare(profile, dump, **options)
     text = comparison_json(comparison) if form == "json" else comparison_text(comparison, top=top or None)
     write_result(text, output)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from hlotool.cli.options import model_options, module_option
-from hlotool.cli.output import keep_inputs, output_option, terminal_style, write_result
+from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.inputs.loading import load
 from hlotool.report.diff import diff_text
 from hlotool.tools.diff import diff
@@ -33,7 +33,6 @@ def command(
 
     Ops are matched by structure and source, not by name. Either dump may be - for standard input.
     """
-    keep_inputs(output, before, after)
     if before == after == "-":
         raise click.UsageError("Only one of A and B can be standard input.")
     result = diff(load(before, module=choice), load(after, module=choice), **options)

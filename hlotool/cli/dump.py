@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from hlotool.cli.options import machine_options
-from hlotool.cli.output import keep_inputs, output_option, say, write_result
+from hlotool.cli.output import output_option, say, write_result
 from hlotool.tools.dump import PARTITIONERS, STAGES, dump_script
 
 _HEARTBEAT_SECONDS = 10.0
@@ -69,7 +69,6 @@ class _Command(click.Command):
 @output_option
 def command(script: str, args: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Write the HLO of what a JAX script jits, with no TPU and without allocating its arrays."""
-    keep_inputs(output, script)
     with _heartbeat():
         text = dump_script(script, args, log=say, **options)
     write_result(text, output)

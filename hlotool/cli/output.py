@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
+import io
 import os
 import re
 import shutil
 import sys
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from hlotool.cli.guard import keep_inputs
 from hlotool.hlo.errors import HloError
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,40 +25,40 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WHERE_TO_WRITE = "Give -o a file in a folder that exists and that you can write to."
 
 
-def _writable(_: click.Context, __: click.Parameter, output: Path | None) -> Path | None:
-    """A mistyped folder is refused now, not after minutes of compiling."""
-    if output is None or str(output) == "-":
-        return output
+def _check_writable(output: Path | None) -> None:
     with contextlib.suppress(OSError):  # writing will say what else is wrong
-        if output.is_dir() or not output.parent.is_dir():
+        if output and str(output) != "-" and (output.is_dir() or not output.parent.is_dir()):
             cause = os.strerror(errno.EISDIR if output.is_dir() else errno.ENOENT)
             raise HloError(f"can't write the result: {cause}", source=str(output), hint=_WHERE_TO_WRITE)
-    return output
 
 
-output_option = click.option(
-    "-o",
-    "--output",
-    type=click.Path(path_type=Path),
-    callback=_writable,
-    help="Write to this file, not standard output.",
-)
+def output_option(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds -o, and refuses a bad output of any option now, not after minutes of compiling."""
+
+    @click.option(
+        "-o", "--output", type=click.Path(path_type=Path), help="Write to this file, not standard output."
+    )
+    @functools.wraps(command)
+    def checked(**parameters: Any) -> None:
+        _check_writable(parameters["output"])
+        keep_inputs(parameters, in_place=click.get_current_context().command.name == "opt")
+        command(**parameters)
+
+    return checked
 
 
-def keep_inputs(output: Path | None, *inputs: str | None) -> None:
-    """For a command whose result is of another kind than its input, and so can't be meant to replace it."""
-    for given in inputs:
+class _LossyFile(io.FileIO):
+    def write(self, data: Any) -> int:
         with contextlib.suppress(OSError):
-            if (
-                output
-                and given
-                and "-" not in (given, str(output))
-                and output.is_file()
-                and output.samefile(given)
-            ):
-                raise HloError(
-                    "the result would replace the input", source=given, hint="Give -o another file."
-                )
+            return super().write(data)
+        return len(data)
+
+
+def survive_closed_stderr() -> None:
+    """Progress that nobody reads, ours or that of a user's pass, must not cost the result."""
+    if sys.stderr is sys.__stderr__ and sys.stderr is not None:
+        file = _LossyFile(sys.stderr.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(file, sys.stderr.encoding, "backslashreplace", write_through=True)
 
 
 def say(message: str) -> None:

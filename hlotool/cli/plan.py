@@ -12,13 +12,13 @@ from typing import Any
 
 import click
 
+from hlotool.cli.guard import keep_inputs
 from hlotool.cli.options import machine_options
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.report.plan import plan_text
 from hlotool.tools.plan import COMPILE_TIMEOUT_SECONDS, TIMEOUT_SECONDS, plan
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
-_INTERRUPTED = 130
 
 
 def _lists(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, list[Any]]:
@@ -110,11 +110,12 @@ def command(
     if options["topology"] is None:
         raise click.UsageError("say which slice to plan for, as in --chip v5p --topology 4x4x4.")
     save = save or _cache_file(Path(script))
+    keep_inputs({"output": output, "save": save})
     try:
         result = plan(script, save=save, log=say, **options)
     except KeyboardInterrupt:
-        say(f"Interrupted. What has finished is in {save}: run again, without --fresh, to go on.")
-        sys.exit(_INTERRUPTED)
+        say(f"What has finished is in {save}: run again, without --fresh, to go on.")
+        raise
     if form == "json":
         write_result(json.dumps(result.to_dict(), indent=2) + "\n", output)
     else:

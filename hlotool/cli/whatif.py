@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from hlotool.cli.options import dump_argument, flags, model_options, module_option
-from hlotool.cli.output import keep_inputs, output_option, say, terminal_style, write_result
+from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.inputs.loading import load
 from hlotool.machine.options import Option
 from hlotool.report.whatif import whatif_text
@@ -52,7 +52,6 @@ def command(
 
     Each row is one change to the baseline, which the machine options describe as they do for analyze.
     """
-    keep_inputs(output, dump)
     progress = None if quiet else lambda what: say(f"Trying: {what}")
     options["gradient_bytes"] = options.pop("gradient_size")
     result = whatif(load(dump, module=choice), progress=progress, **options)

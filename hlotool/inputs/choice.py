@@ -17,6 +17,8 @@ class Dump:
     source: str | None
     hints: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    is_excerpt: bool = False
+    """Whether its file holds more than this module."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ _DUMP_FILE = re.compile(
     r"|(?:sm_[\d.]+a?_gpu_|\w+_gpu_|gpu_|cpu_)?(?:before|after)_\w+)"
     r"\.(?P<form>txt|hlo|hlo\.pb|pb|hlo\.pbtxt|pbtxt)(?:\.gz|\.xz|\.bz2)?"
 )
+_WRITTEN_BY_XLA = re.compile(r"module_\d+\.|\.xplane\.pb|\.trace\.json")
 # In the compiler's order. The dumps of single passes, and stages that we don't know, follow the first.
 _STAGES = [
     "before_optimizations",
@@ -64,6 +65,21 @@ def files_under(folder: Path) -> Iterator[list[Path]]:
         entries = [entry for each in level for entry in _entries(each, required=each is folder)]
         yield sorted(Path(entry.path) for entry in entries if entry.is_file())
         level = [Path(entry.path) for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+
+def files_of_dump(path: Path) -> list[Path]:
+    """What XLA or the profiler wrote in a folder, or beside one file of a dump folder."""
+    if _DUMP_FILE.fullmatch(path.name):
+        path = path.parent
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a path that is too long)
+        return []
+    files = [file for level in files_under(path) for file in level]
+    written = [file for file in files if _WRITTEN_BY_XLA.search(str(file.relative_to(path)))]
+    return written if _modules(files) else written + holding_hlo(files)
+
+
+def holding_hlo(files: list[Path]) -> list[Path]:
+    return [file for file in files if b"HloModule " in raw.peek(file)]
 
 
 def read_dump_folder(files: list[Path], folder: Path, choice: str | None, read: ReadFile) -> Dump | None:

@@ -40,7 +40,7 @@ def _read(label: re.Match[str], source: str | None) -> Dump:
             )
         instruction = whole
         notes.append("The report cuts the instruction short, so its last attributes are missing.")
-    return Dump("\n" * lines_before + " " * column + instruction, source, notes=notes)
+    return Dump("\n" * lines_before + " " * column + instruction, source, notes=notes, is_excerpt=True)
 
 
 def _up_to_last_whole_attribute(stump: str) -> str | None:

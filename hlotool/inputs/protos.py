@@ -59,6 +59,7 @@ def _modules_in_profile(data: bytes, source: str | None) -> list[Candidate]:
 
     def read(module: Candidate) -> Dump:
         dump = module.read()
+        dump.is_excerpt = True
         dump.hints |= {"chip": chip} if chip else {}
         return dump
 

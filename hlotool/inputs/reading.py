@@ -43,6 +43,7 @@ def _take(found: list[Candidate], choice: str | None, source: str | None) -> Dum
     found = [replace(candidate, number=number) for number, candidate in enumerate(found, 1)]
     chosen = choose(found, choice, source)
     dump = chosen.read()
+    dump.is_excerpt |= len(found) > 1
     if len(found) > 1 and choice:
         dump.notes.insert(0, f"Took module {chosen.label} of {len(found)}.")
     elif len(found) > 1:
@@ -59,7 +60,7 @@ def _read_folder(path: Path, choice: str | None) -> Dump:
             dump = read_path(profiles[-1], choice)
             dump.notes.insert(0, f"Took the profile {profiles[-1].relative_to(path)}.")
             return dump
-        if texts := [file for file in files if b"HloModule " in raw.peek(file)]:
+        if texts := folder.holding_hlo(files):
             found = [Candidate(file.name, file.stat().st_size, partial(read_path, file)) for file in texts]
             return _take(found, choice, str(path))
     hint = (

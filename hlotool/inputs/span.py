@@ -79,11 +79,12 @@ class Span:
         hints = hints_in_comment(text, start)
         is_first = extent.skip_comments(text, 0, end) == extent.skip_comments(text, start, end)
         if is_first and extent.end_of_hlo(text, start, end) == len(text):
-            return Dump(text, self.source, hints)
+            return Dump(text, self.source, hints, is_excerpt=self.quoting > 0)
         bare = self.without_prefixes_like(start)
         body = wrappers.blank_chatter(
             bare.text[bare.start : extent.end_of_fence(bare.text, bare.start, bare.end)]
         )
         body = bare.in_place(body[: extent.end_of_hlo(body, 0, len(body))].rstrip())
         last = body.count("\n") + 1
-        return Dump(body, self.source, hints, [f"Took the HLO on lines {self.line_of(start)} to {last}."])
+        note = f"Took the HLO on lines {self.line_of(start)} to {last}."
+        return Dump(body, self.source, hints, [note], is_excerpt=True)

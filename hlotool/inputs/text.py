@@ -172,7 +172,9 @@ def _without_header(section: Span) -> list[Candidate]:
 
 def _convertible(span: Span, name: re.Pattern[str], convert: Callable[[str, str | None], Dump]) -> Candidate:
     def read() -> Dump:
-        return convert(span.in_place(span.text[span.start : span.end]), span.source)
+        dump = convert(span.in_place(span.text[span.start : span.end]), span.source)
+        before, after = span.text[: span.start], span.text[span.end :]
+        return replace(dump, is_excerpt=bool(span.quoting or before.strip() or after.strip()))
 
     named = span.search(name)
     return Candidate(named[1] if named else "unnamed", span.end - span.start, read)
