@@ -18,15 +18,17 @@ import tempfile
 from pathlib import Path
 
 import hlotool
+from hlotool.machine.chip import load_chip
+from hlotool.machine.flags import COLLECTIVE_FLAGS
 from hlotool.xla.environment import protect_process
-from hlotool.xla.target import COLLECTIVE_FLAGS, Target
+from hlotool.xla.target import Target
 from hlotool.xla.worker import run_in_child
 
 SAMPLES = Path(__file__).resolve().parent.parent / "samples"
 TARGETS = {
-    "v5p": Target("v5p", (2, 2, 1), 1, 4),
-    "v6e": Target("v6e", (2, 2), 1, 4),
-    "7x": Target("7x", (2, 2, 1), 1, 8),
+    "v5p": Target(load_chip("v5p"), (2, 2, 1), 1, 4),
+    "v6e": Target(load_chip("v6e"), (2, 2), 1, 4),
+    "7x": Target(load_chip("7x"), (2, 2, 1), 1, 8),
 }
 COMPARED = ["ffn_sequence_parallel", "ffn_tensor_parallel", "transformer_tensor_parallel"]
 

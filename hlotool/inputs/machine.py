@@ -5,38 +5,10 @@ from __future__ import annotations
 import re
 
 from hlotool.inputs import extent
+from hlotool.machine.chip import chip_of_device_kind, find_chip
 
 _HINT_KEYS = ("chip", "topology", "slices", "mesh", "vmem_limit", "partitioner", "scheduler", "frames")
 _HINT_COMMENT = re.compile(r"// hlotool:(.*)")
-
-# libtpu's names, as (version, variant). It spells the newest in code until the name is public.
-_CHIPS_BY_VERSION = {
-    ("JELLYFISH", ""): "v2",
-    ("DRAGONFISH", ""): "v3",
-    ("PUFFERFISH", ""): "v4",
-    ("VIPERFISH", "lite"): "v5e",
-    ("VIPERFISH", ""): "v5p",
-    ("GHOSTLITE", ""): "v6e",
-    ("6acc60406", ""): "7x",
-    ("GHOSTFISH", ""): "7x",
-}
-_FLAT_CHIPS = {"v2", "v3", "v5e", "v6e"}
-
-# A profile's `device_type_string`, in lower case and without "TPU" or spaces.
-_CHIPS_BY_DEVICE_TYPE = {
-    "v2": "v2",
-    "v3": "v3",
-    "v4": "v4",
-    "v5lite": "v5e",
-    "v5e": "v5e",
-    "v5": "v5p",
-    "v5p": "v5p",
-    "v6lite": "v6e",
-    "v6e": "v6e",
-    "7x": "7x",
-    "v7x": "7x",
-    "v7": "7x",
-}
 
 
 def hints_in_comment(text: str, module_start: int) -> dict[str, str]:
@@ -56,14 +28,15 @@ def hints_in_target_arguments(text: str) -> dict[str, str]:
     one_slice = text.rpartition("tpu_topology_args")[2]
     version = re.search(r"\bversion: TPU_VERSION_(\w+)", one_slice)
     variant = re.search(r'\bvariant: "(\w*)"', one_slice)
-    chip = _CHIPS_BY_VERSION.get((version[1], variant[1] if variant else "")) if version else None
+    spelt = " ".join(word[1] for word in (version, variant) if word).strip()
+    chip = find_chip(lambda known: spelt in known.libtpu_versions)
     if chip is None:
         return {}
-    hints = {"chip": chip}
+    hints = {"chip": chip.name}
     per_host, hosts = _bounds(one_slice, "chips_per_host_bounds"), _bounds(one_slice, "host_bounds")
     if per_host and hosts:
         sides = [chips * count for chips, count in zip(per_host, hosts, strict=True)]
-        hints["topology"] = "x".join(map(str, sides[:2] if chip in _FLAT_CHIPS else sides))
+        hints["topology"] = "x".join(map(str, sides[: chip.torus_dimensions]))
     if (slices := len(re.findall(r"\bslice_info \{", text))) > 1:
         hints["slices"] = str(slices)
     return hints
@@ -76,7 +49,8 @@ def hints_in_flags(text: str) -> dict[str, str]:
 
 
 def chip_of_device_type(device_type: str) -> str | None:
-    return _CHIPS_BY_DEVICE_TYPE.get(device_type.lower().replace("tpu", "").replace(" ", ""))
+    chip = chip_of_device_kind(device_type)
+    return chip.name if chip else None
 
 
 def _bounds(text: str, field: str) -> list[int] | None:

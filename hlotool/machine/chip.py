@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -12,11 +13,14 @@ from typing import Any
 
 from hlotool.hlo.errors import HloError
 
-CHIP_NAMES = ("v2", "v3", "v4", "v5e", "v5p", "v6e", "7x")
 CHIP_FOLDER = Path(__file__).parent / "chips"
+CHIP_NAMES = tuple(
+    sorted({path.stem for path in CHIP_FOLDER.glob("*.toml")} - {"common"}, key=lambda name: name.lstrip("v"))
+)
 FORMAT = 1
 
-_ALIASES = {"tpu7x": "7x", "v7x": "7x", "v7": "7x", "ironwood": "7x", "trillium": "v6e", "v5litepod": "v5e"}
+Rings = tuple[tuple[str, tuple[int, ...]], ...]
+"""Topologies, each with its devices' numbers in the order of a ring."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,12 @@ class Chip:
     """In bytes, seconds and their ratios, for a whole chip unless a name says otherwise."""
 
     name: str
+    base: str
+    """The built-in chip that this is or was made from, if any."""
+    aliases: tuple[str, ...]
+    device_kinds: tuple[str, ...]
+    libtpu_name: str
+    libtpu_versions: tuple[str, ...]
 
     cores: int
     megacore: bool
@@ -53,9 +63,13 @@ class Chip:
     die_to_die_bandwidth: float
     dcn_bandwidth: float
     dcn_seconds: float
+    rings: Rings
+    one_axis_rings: Rings
+    placed_by_number: bool
 
     sparsecores: int
     sparsecore_collectives: bool
+    fuses_safely: bool
     default_driver: str
     asynchronous_by_default: tuple[str, ...]
     dollars_per_hour: float
@@ -86,6 +100,9 @@ class Chip:
     step_error: float
     measured: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return self.name
+
 
 _TYPES = {field.name: str(field.type) for field in fields(Chip)}
 _MAY_BE_ZERO = (
@@ -98,6 +115,7 @@ _MAY_BE_ZERO = (
     "step_error",
     "wraparound_length",
 )
+_LABELS = ("name", "base", "aliases", "dollars_per_hour")
 _FRACTIONS = ("_efficiency", "_share", "overlap_loss")
 
 
@@ -106,33 +124,57 @@ def load_chip(chip: str | os.PathLike[str] | Chip) -> Chip:
     if isinstance(chip, Chip):
         return chip
     name = os.fspath(chip).lower()
-    name = _ALIASES.get(name, name)
     if name in CHIP_NAMES:
         return _built_in(name)
+    if found := find_chip(lambda known: name in known.aliases):
+        return found
     if not os.path.isfile(chip):  # noqa: PTH113 - unlike Path's, it doesn't raise on an overlong name
         raise HloError(
             f"unknown chip {os.fspath(chip)[:200]!r}",
             hint=f"Choose one of {', '.join(CHIP_NAMES)}, or give the path of a chip file.",
         )
-    return _chip(Path(chip))
+    return _chip(_figures(Path(chip)), Path(chip))
+
+
+def find_chip(wanted: Callable[[Chip], bool]) -> Chip | None:
+    """The first built-in chip that is wanted."""
+    return next(filter(wanted, map(_built_in, CHIP_NAMES)), None)
+
+
+def chip_names(wanted: Callable[[Chip], bool]) -> str:
+    """For a message: the built-in chips that can do something."""
+    return ", ".join(name for name in CHIP_NAMES if wanted(_built_in(name)))
+
+
+def chip_of_device_kind(kind: str) -> Chip | None:
+    """JAX and profiles spell a kind with or without "TPU", capitals and spaces."""
+
+    def plain(text: str) -> str:
+        return text.lower().replace("tpu", "").replace(" ", "")
+
+    return find_chip(lambda chip: plain(kind) in map(plain, (chip.name, *chip.aliases, *chip.device_kinds)))
 
 
 @cache
 def _built_in(name: str) -> Chip:
-    return _chip(CHIP_FOLDER / f"{name}.toml")
+    return _chip(_built_in_figures(name), CHIP_FOLDER / f"{name}.toml")
 
 
-def _chip(path: Path) -> Chip:
-    figures = _figures(path) | {"name": _read(path).get("name", path.stem)}
+@cache
+def _built_in_figures(name: str) -> dict[str, Any]:
+    is_common = name == "common"
+    return _figures(CHIP_FOLDER / f"{name}.toml", is_common) | {"base": "" if is_common else name}
+
+
+def _chip(figures: dict[str, Any], path: Path) -> Chip:
     if missing := [name for name in _TYPES if name not in figures]:
         raise HloError(
             f"the chip file lacks {', '.join(missing[:5])}",
             hint='Add them, or start from a built-in chip with a line such as base = "v6e".',
             source=str(path),
         )
-    if figures["default_vmem_limit_bytes"] > figures["core_vmem_bytes"]:
-        figures["default_vmem_limit_bytes"] = figures["core_vmem_bytes"]
-    return Chip(**figures)
+    limit = min(figures["default_vmem_limit_bytes"], figures["core_vmem_bytes"])
+    return Chip(**figures | {"default_vmem_limit_bytes": limit})
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -144,7 +186,7 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _figures(path: Path) -> dict[str, Any]:
+def _figures(path: Path, is_common: bool = False) -> dict[str, Any]:
     entries = _read(path)
     if entries.pop("format", None) != FORMAT:
         raise HloError(
@@ -152,29 +194,49 @@ def _figures(path: Path) -> dict[str, Any]:
             hint=f"Start the file with format = {FORMAT}. If it is newer than that, upgrade hlotool.",
             source=str(path),
         )
-    base = entries.pop("base", None if path.stem == "common" and path.parent == CHIP_FOLDER else "common")
-    if base not in (*CHIP_NAMES, "common", None):
+    base = entries.pop("base", "common")
+    if base not in (*CHIP_NAMES, "common"):
         raise HloError(f"base must be one of {', '.join(CHIP_NAMES)}, not {base!r}", source=str(path))
-    figures = _figures(CHIP_FOLDER / f"{base}.toml") if base else {}
-    if path.parent != CHIP_FOLDER:
+    own = {"name": path.stem, "aliases": ()} | {
+        name: _value(name, entry, path) for name, entry in entries.items()
+    }
+    if is_common:
+        return own
+    inherited = _built_in_figures(base)
+    if any(value != inherited.get(name) for name, value in own.items() if name not in _LABELS):
         # Measurements of the base say nothing of a chip that differs from it.
-        common = _figures(CHIP_FOLDER / "common.toml")
-        figures |= {"measured": common["measured"], "step_error": common["step_error"]}
-    for name, entry in entries.items():
-        value = entry.get("value") if isinstance(entry, dict) else entry
-        if name not in _TYPES:
-            raise HloError(f"{name} is not a figure of a chip", hint="See docs/chips.md.", source=str(path))
-        if problem := _problem(name, value):
-            raise HloError(f"{name} must be {problem}, not {value!r}", source=str(path))
-        convert = {"int": int, "tuple[str, ...]": tuple}.get(_TYPES[name])
-        figures[name] = convert(value) if convert else value
-    return figures
+        inherited = inherited | {
+            name: _built_in_figures("common")[name] for name in ("measured", "step_error")
+        }
+    return inherited | own
+
+
+def _value(name: str, entry: Any, path: Path) -> Any:
+    value = entry.get("value", entry) if isinstance(entry, dict) else entry
+    if name not in _TYPES:
+        raise HloError(f"{name} is not a figure of a chip", hint="See docs/chips.md.", source=str(path))
+    if problem := _problem(name, value):
+        raise HloError(f"{name} must be {problem}, not {value!r}", source=str(path))
+    if _TYPES[name] == "Rings":
+        return tuple((topology, tuple(order)) for topology, order in value.items())
+    convert = {"int": int, "tuple[str, ...]": tuple}.get(_TYPES[name])
+    return convert(value) if convert else value
+
+
+def _is_ring(order: Any) -> bool:
+    is_numbers = isinstance(order, list) and all(isinstance(number, int) for number in order)
+    return is_numbers and sorted(order) == list(range(len(order)))
 
 
 def _problem(name: str, value: Any) -> str | None:
     kind = _TYPES[name]
     if name == "default_driver":
         return None if value in ("fused", "sparsecore") else '"fused" or "sparsecore"'
+    if name == "device_kinds" and not value:
+        return "a list of one name or more"
+    if kind == "Rings":
+        is_table = isinstance(value, dict) and all(map(_is_ring, value.values()))
+        return None if is_table else "a table with each device once, such as { 2x2 = [0, 1, 3, 2] }"
     if kind == "str":
         return None if isinstance(value, str) else "a string"
     if kind == "bool":

@@ -12,7 +12,7 @@ from typing import Unpack
 
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.limits import MAX_DEVICES
-from hlotool.machine.chip import Chip, load_chip
+from hlotool.machine.chip import Chip, chip_names, load_chip
 from hlotool.machine.options import COLLECTIVE_MODES, MachineOptions, takes
 from hlotool.units import read_bytes
 
@@ -254,9 +254,10 @@ def _check_collectives(mode: str, chip: Chip, devices_per_chip: int) -> None:
         )
     if mode == "sparsecore" and not (chip.sparsecore_collectives and chip.sparsecores >= devices_per_chip):
         lack = "SparseCores can't drive collectives" if chip.sparsecores else "chips have no SparseCores"
-        raise HloError(f"{chip.name} {lack}", hint="Use --collectives fused, or a v5p, v6e or 7x chip.")
+        able = chip_names(lambda known: known.sparsecore_collectives)
+        raise HloError(f"{chip.name} {lack}", hint=f"Use --collectives fused, or one of {able}.")
     if mode == "coprocessor" and chip.cores // devices_per_chip < 2:
         raise HloError(
             f"a co-processor needs a megacore device, and here each {chip.name} device has one TensorCore",
-            hint="Use v4 or v5p with one device a chip, or another --collectives.",
+            hint=f"Use another --collectives, or one device a chip on {chip_names(lambda c: c.megacore)}.",
         )

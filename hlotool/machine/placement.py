@@ -10,24 +10,11 @@ from itertools import combinations, pairwise, product
 
 from hlotool.hlo import Module, opcodes
 from hlotool.hlo.groups import replica_groups
-from hlotool.machine.machine import Machine
+from hlotool.machine.machine import Machine, topology_text
 
 Place = tuple[int, ...]
 """A chip's coordinates, then the core."""
 
-# Small slices are ordered as a ring, whatever the mesh. Each lists devices by their hardware number.
-_SQUARE = (0, 1, 3, 2)
-_TWO_BY_FOUR = (0, 1, 2, 3, 7, 6, 5, 4)
-_TRAY_OF_PAIRS = (0, 1, 2, 3, 6, 7, 4, 5)
-_RINGS = {
-    ("v2", 8): _TRAY_OF_PAIRS,
-    ("v3", 8): _TRAY_OF_PAIRS,
-    **{(chip, 4): _SQUARE for chip in ("v5e", "v6e")},
-    **{(chip, 8): _TWO_BY_FOUR for chip in ("v5e", "v6e")},
-    **{(chip, 16): (0, 1, 2, 3, 7, 6, 5, 9, 10, 11, 15, 14, 13, 12, 8, 4) for chip in ("v5e", "v6e")},
-    ("v5p", 8): (0, 1, 3, 2, 6, 7, 5, 4),
-    **{("7x", n): tuple(d + tray for tray in range(0, n, 8) for d in _TRAY_OF_PAIRS) for n in (8, 16, 32)},
-}
 _TELLING_SHARE = 0.05
 
 
@@ -35,21 +22,21 @@ def places(machine: Machine) -> Sequence[Place]:
     """The place of each logical device of one slice."""
     sides = (*machine.topology, machine.devices_per_chip)
     mesh = machine.mesh if machine.mesh and math.prod(machine.mesh) == math.prod(sides) else None
-    return _places(machine.chip.name, sides, mesh or (math.prod(sides),))
+    count, chip = math.prod(sides), machine.chip
+    mesh = mesh or (count,)
+    rings = dict(chip.rings + chip.one_axis_rings if count in mesh else chip.rings)
+    order = rings.get(topology_text(machine.topology), ())
+    if len(order) != count:  # a ring is for the usual number of devices a chip
+        order = tuple(range(count)) if chip.placed_by_number else ()
+    return _places(sides, mesh, order)
 
 
 @lru_cache(maxsize=16)
-def _places(chip: str, sides: tuple[int, ...], mesh: tuple[int, ...]) -> Sequence[Place]:
-    count = math.prod(sides)
-    ring = _RINGS.get((chip, count))
-    if chip in ("v5e", "v6e") and count == 16 and (sides[0] != 4 or max(mesh) < count):
-        ring = None
-    if chip == "7x" and max(sides[:2]) > 2:
-        ring = None
-    if ring or chip in ("v2", "v3"):
+def _places(sides: tuple[int, ...], mesh: tuple[int, ...], order: tuple[int, ...]) -> Sequence[Place]:
+    if order:
         *axes, cores = sides
         numbered = [(*reversed(at[:-1]), at[-1]) for at in product(*map(range, (*reversed(axes), cores)))]
-        return [numbered[number] for number in ring or range(count)]
+        return [numbered[number] for number in order]
     factors = _whole_axes(sides, mesh) or _split_axes(sides, mesh)
     found: list[Place] = [(0,) * len(sides)]
     for logical, taken in enumerate(factors):

@@ -74,6 +74,7 @@ def test_a_machine_that_cannot_be_is_refused(options, cause):
 def test_every_figure_names_its_source(path):
     figures = tomllib.loads(path.read_text())
     assert figures.pop("format") == 1
+    figures.pop("base", None)
     assert [name for name, figure in figures.items() if not figure["source"]] == []
 
 
@@ -100,6 +101,8 @@ def test_a_user_can_bring_a_chip(tmp_path):
         ('format = 1\nbase = "v6e"\nhbm_bandwidth = 0', "above zero"),
         ('format = 1\nbase = "v6e"\nhbm_bandwidth = "fast"', "a number"),
         ('format = 1\nbase = "v6e"\nmxu_efficiency = 90', "at most 1"),
+        ('format = 1\nbase = "v6e"\nrings = { 2x2 = [0, 1, 1, 2] }', "each device once"),
+        ('format = 1\nbase = "v6e"\ndevice_kinds = []', "one name or more"),
         ("{", "can't be read"),
     ],
 )

@@ -100,7 +100,8 @@ def _computes_on_the_host(module: Module) -> bool:
 
 def _hints(module: Module, chip: str | os.PathLike[str] | Chip | None) -> dict[str, str]:
     """On another chip than the dump's own, its topology and VMEM limit no longer apply."""
-    if chip is None or module.hints.get("chip") in (None, load_chip(chip).name):
+    given = None if chip is None else load_chip(chip)
+    if given is None or module.hints.get("chip") in (None, given.name, given.base):
         return module.hints
     return {key: value for key, value in module.hints.items() if key in ("slices", "mesh")}
 

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
+from hlotool.machine.flags import VMEM_LIMIT_FLAG, flags_for_collectives
 from hlotool.machine.machine import Machine, resolve_machine
 from hlotool.machine.options import MachineOptions, takes
 from hlotool.xla import stages
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
 from hlotool.xla.script.capture import capture, requested_devices
-from hlotool.xla.target import VMEM_LIMIT_FLAG, Target, flags_for_collectives
+from hlotool.xla.target import Target
 
 STAGES = ("lowered", "partitioned", "compiled")
 PARTITIONERS = ("cpu", "tpu")
@@ -156,7 +157,7 @@ class _Job:
         return machine
 
     def _flags(self, machine: Machine) -> dict[str, Any]:
-        flags = flags_for_collectives(machine.collectives, machine.chip.name)
+        flags = flags_for_collectives(machine.collectives, machine.chip)
         if machine.collectives == "coprocessor":
             self.log("note: No compiler flag asks for coprocessor collectives. Give that option to analyze.")
         if self.machine_options.get("vmem_limit") is not None:
@@ -190,7 +191,7 @@ def _devices_for(script: Path, mesh: str | Sequence[int] | None, slices: int | N
 
 
 def target_of(machine: Machine) -> Target:
-    return Target(machine.chip.name, tuple(machine.topology), machine.slices, machine.devices)
+    return Target(machine.chip, tuple(machine.topology), machine.slices, machine.devices)
 
 
 def _describe(machine: Machine) -> str:

@@ -10,17 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hlotool.hlo import Module
+from hlotool.machine.chip import Chip
+from hlotool.machine.flags import VMEM_LIMIT_FLAG, flags_for_collectives, safe_driver
 from hlotool.machine.machine import vmem_limit_bytes
 from hlotool.machine.options import ModelOptions
 from hlotool.rewrite.base import Pass
 from hlotool.tools.analyze import estimate
 from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.opt import Optimization, optimize, run_passes
-from hlotool.xla.target import VMEM_LIMIT_FLAG, flags_for_collectives
 
 DECOMPOSITIONS = ("decompose-collectives", "over-decompose")
-# How each chip overlaps all-reduces, where that isn't its default.
-_OVERLAPPING_MODES = {"v5e": "fused", "v5p": "sparsecore", "v6e": "sparsecore"}
 _DEFAULT_MODE = "as-compiled"
 # XLA treats the flags as requests, and may still block. A ring of permutes needs none, so it wins a near tie.
 _WORTH_FLAGS = 1.03
@@ -38,12 +37,13 @@ class Planner:
 
     def plan(self, module: Module) -> tuple[Optimization, dict[str, Any]]:
         mode = self.options.get("collectives") or _DEFAULT_MODE
-        chip = cost_model(module, **self.options).machine.chip.name
+        chip = cost_model(module, **self.options).machine.chip
         if not any(chosen.name in DECOMPOSITIONS for chosen in self.pipeline):
             return self._run(module, self.pipeline, mode), self._flags(mode, chip)
         modes = [mode]
-        if "collectives" not in self.options:
-            modes += [_OVERLAPPING_MODES[chip]] if chip in _OVERLAPPING_MODES else []
+        driver = None if "all-reduce" in chip.asynchronous_by_default else safe_driver(chip)
+        if driver and "collectives" not in self.options:
+            modes.append(driver)
         # Whichever decomposition comes first takes the collectives that suit both.
         orders = [self.pipeline[::-1], self.pipeline] if self.may_reorder else [self.pipeline]
         outcomes = [self._run(module, order, modes[-1]) for order in orders]
@@ -73,7 +73,7 @@ class Planner:
     def _seconds(self, module: Module, mode: str) -> float:
         return estimate(module, **self._in_mode(mode)).step_seconds
 
-    def _flags(self, mode: str, chip: str) -> dict[str, Any]:
+    def _flags(self, mode: str, chip: Chip) -> dict[str, Any]:
         flags = flags_for_collectives(mode, chip)
         if (limit := self.options.get("vmem_limit")) is not None:
             flags[VMEM_LIMIT_FLAG] = vmem_limit_bytes(limit) // 1024

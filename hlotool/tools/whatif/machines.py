@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import HloError
-from hlotool.machine.chip import Chip
+from hlotool.machine.chip import Chip, chip_names
 from hlotool.machine.flags import asynchronous_flag, collective_flags, vmem_flag, vmem_limits
 from hlotool.tools.analyze.fit import over_vmem_limit
 from hlotool.tools.analyze.modelling import cost_model
@@ -14,7 +14,6 @@ from hlotool.tools.opt import optimize
 from hlotool.tools.whatif.result import Alternative
 from hlotool.tools.whatif.study import Study
 from hlotool.units import brief_bytes
-from hlotool.xla.target import FUSES_SAFELY
 
 _WITH_FLAGS = "a new compile with its flags"
 _MODES = {
@@ -102,8 +101,10 @@ def collectives(study: Study) -> Iterator[Alternative]:
         flags = collective_flags(mode, study.machine.chip)
         if flags and mode != "blocking" and "all-to-all" in kinds:
             flags += (str(asynchronous_flag("all-to-all", mode, study.machine.chip)),)
-        unsafe = mode == "fused" and study.machine.chip.name != FUSES_SAFELY
-        caveat = ("the newest libtpu allows it only on v5e",) if unsafe else ()
+        unsafe = mode == "fused" and not study.machine.chip.fuses_safely
+        caveat = (
+            (f"the newest libtpu allows it only on {chip_names(lambda c: c.fuses_safely)}",) if unsafe else ()
+        )
         yield study.row(
             "collectives",
             name,

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hlotool.hlo import HloError, Module
+from hlotool.machine.chip import chip_of_device_kind
+from hlotool.machine.flags import COLLECTIVE_FLAGS
 from hlotool.xla.dtypes import numpy_dtype
 from hlotool.xla.embedding import embed
 from hlotool.xla.environment import protect_process
@@ -17,7 +19,6 @@ from hlotool.xla.jit.partitioning import Partitioned, partition
 from hlotool.xla.lowering import mesh_of, program_of
 from hlotool.xla.markers import replace_markers
 from hlotool.xla.portable import portable
-from hlotool.xla.target import COLLECTIVE_FLAGS, chip_of_device_kind
 
 protect_process()
 
@@ -83,7 +84,7 @@ def _beside(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
 def _machine_hints(computation: Any, mesh: Any) -> dict[str, str]:
     hints = {"partitioner": "cpu"}
     if computation._device_list and (chip := chip_of_device_kind(computation._device_list[0].device_kind)):
-        hints["chip"] = chip
+        hints["chip"] = chip.name
     if mesh is not None:
         hints["mesh"] = ",".join(map(str, mesh.axis_sizes))
     return hints
