@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import cached_property
 
-from hlotool.analysis.callers import Callers, callers_among
 from hlotool.analysis.integers import ARITHMETIC, COMPARISONS, wrapping
+from hlotool.analysis.values import COPIES, Value, ValueFlow
 from hlotool.hlo import Instruction, Module, stages
 from hlotool.hlo.attributes import constant_values, is_elided
 
@@ -44,7 +43,8 @@ class PerDevice:
     def __init__(self, module: Module) -> None:
         self._replicas = module.replica_count
         self._partitions = stages.device_count(module) // self._replicas
-        self._module = module
+        self._flow = ValueFlow(module)
+        self._counts_replicas = self._replicas > 1 or self._partitions == module.num_partitions
         self._known: dict[Instruction, Values | None] = {}
 
     def values(self, instruction: Instruction) -> Values | None:
@@ -71,14 +71,14 @@ class PerDevice:
         opcode, devices = instruction.opcode, range(self._replicas * self._partitions)
         if opcode == "partition-id":
             return [device % self._partitions for device in devices]
-        if opcode == "replica-id":
+        if opcode == "replica-id" and self._counts_replicas:
             return [device // self._partitions for device in devices]
         if opcode == "constant":
             return _table(instruction) * len(devices)
         if opcode == "dynamic-slice":
             return self._look_up(instruction, depth)
-        if opcode == "get-tuple-element":
-            return list(self._values(self._passed_in(instruction), depth))
+        if opcode in ("get-tuple-element", "parameter"):
+            return list(self._values(self._origin(instruction), depth))
         rule: Callable[..., int] | None
         if opcode == "compare":
             rule = COMPARISONS.get(instruction.attr("direction") or "")
@@ -88,30 +88,18 @@ class PerDevice:
             raise _Unknown
         return list(map(rule, *(self._values(operand, depth) for operand in instruction.operands)))
 
-    def _passed_in(self, element: Instruction) -> Instruction:
-        """What a loop was given in a place of its state that it never changes. Offsets get hoisted so."""
-        state, index, last = element.operands[0], element.integer("index"), element.computation.root
-        callers = self._callers.get(element.computation, [])
-        if state.opcode != "parameter" or len(callers) != 1 or callers[0].opcode != "while":
+    def _origin(self, value: Instruction) -> Instruction:
+        """What makes it, if calls and loops only hand that on. Offsets and their tables get hoisted so."""
+        first, *others = self._flow.origins(
+            [Value(value)], lambda op: op.operands if op.opcode in COPIES or op.opcode == "reshape" else ()
+        ) or [Value(value)]
+        if others or first.path:
             raise _Unknown
-        first = callers[0].operands[0]
-        if first.opcode != "tuple" or last.opcode != "tuple":
-            raise _Unknown
-        kept = last.operands[index]
-        if kept.opcode != "get-tuple-element" or (kept.operands[0], kept.integer("index")) != (state, index):
-            raise _Unknown
-        return first.operands[index]
-
-    @cached_property
-    def _callers(self) -> Callers:
-        return callers_among(self._module.instructions())
+        return first.instruction
 
     def _look_up(self, lookup: Instruction, depth: int) -> list[int]:
         source, *offsets = lookup.operands
-        made = source
-        while made.opcode in ("copy", "get-tuple-element", "reshape"):
-            made = self._passed_in(made) if made.opcode == "get-tuple-element" else made.operands[0]
-        table = _table(made)
+        table = _table(self._origin(source))
         if len(offsets) != source.shape.rank or not table:
             raise _Unknown
         places = [0] * (self._replicas * self._partitions)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.divergence import Divergence
 from hlotool.analysis.effects import main_computations, ordered_by_hand
 from hlotool.hlo import Builder, Computation, Instruction, Module
 from hlotool.hlo.shape import is_float
@@ -34,14 +35,17 @@ class Inline(Pass):
 
 
 def inline_calls(module: Module, context: PassContext | None = None) -> int:
-    inliner = Inliner(module, "call", _objection_to_call, context)
+    fixed = Divergence(module).answered_elsewhere if module.find("call") else set()
+    inliner = Inliner(module, "call", lambda call: _objection_to_call(call, fixed), context)
     count = sum(map(inliner.flatten, main_computations(module)))
     if count:
         module.remove_unused_computations()
     return count
 
 
-def _objection_to_call(call: Instruction) -> str | None:
+def _objection_to_call(call: Instruction, fixed: set[Computation]) -> str | None:
+    if call.callees[0] in fixed:
+        return "devices may meet in it by different ways, and its copies would be on different channels"
     if call.flag("is_composite"):
         return "it is a composite, which the compiler may replace as a whole"
     if found := _MEANINGFUL_ATTRIBUTE.search(call.attr("frontend_attributes") or ""):

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hlotool.analysis.effects import main_computations
+from hlotool.analysis.divergence import computations_free_to_change
 from hlotool.analysis.per_device import PerDevice
 from hlotool.hlo import Builder, Instruction, Module
 from hlotool.hlo.attributes import padding, slice_bounds
@@ -51,7 +51,7 @@ def unpad_reduce_scatters(module: Module, context: PassContext | None = None) ->
             context.changed(scatter, "lost its padding, and the permute that made up for it")
         return Builder(last.computation).clone(scatter, scatter.operands[0].operands[:1], shape=last.shape)
 
-    for computation in main_computations(module):
+    for computation in computations_free_to_change(module):
         if sweep(computation, rewrite):
             remove_dead_instructions(computation)
 

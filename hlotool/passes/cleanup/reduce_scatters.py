@@ -12,7 +12,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.effects import main_computations, ordered_by_hand
+from hlotool.analysis.divergence import computations_free_to_change
+from hlotool.analysis.effects import ordered_by_hand
 from hlotool.analysis.per_device import PerDevice, reads_elided_table
 from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.builder import attribute_text
@@ -76,7 +77,7 @@ def form_reduce_scatters(
             context.changed(chain[0], f"became a reduce-scatter along dimension {scatter.dimension}")
         return _build(chain, part, scatter)
 
-    for computation in main_computations(module):
+    for computation in computations_free_to_change(module):
         pinned = ordered_by_hand(computation)
         if sweep(computation, rewrite):
             remove_dead_instructions(computation)

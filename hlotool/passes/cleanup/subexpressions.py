@@ -11,7 +11,8 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.effects import Effects, main_computations
+from hlotool.analysis.divergence import computations_free_to_change
+from hlotool.analysis.effects import Effects
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
 from hlotool.rewrite.base import Pass, PassContext
@@ -43,7 +44,7 @@ def merge_common_subexpressions(
             context.declined(module.name, "in a scheduled module, repeats are there to save memory")
         return 0
     total = 0
-    for computation in main_computations(module):
+    for computation in computations_free_to_change(module):
         merged = sweep(computation, _Values(apart).first_equal)
         total += merged
         if merged and context:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hlotool.analysis.asynchronous import FUSED_DONE, FUSED_START, done_of, fused_chain, fused_marker
+from hlotool.analysis.collectives import collectives_in
 from hlotool.costmodel.memory.sharing import aliases
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 
-_WRAPPERS = ("async-start", "call-start", "fusion-start")
 _WRAPPER_ONLY = ("async_execution_thread", "output_to_operand_aliasing")
 _LAUNCH_CALLS = ("PrepareAsyncCallStart", "PrepareAsyncCallDone")
 
@@ -30,31 +31,9 @@ def join_collectives(
             done = done_of(instruction)
             if done and collectives_in(instruction) and not keep(instruction):
                 joiner.join_pair(instruction, done)
-        elif instruction.opcode == "fusion" and _marker(instruction, "AsyncCollectiveDone"):
+        elif fused_marker(instruction, FUSED_DONE):
             joiner.join_fused(instruction)
     return joiner.finish()
-
-
-def collectives_in(instruction: Instruction) -> list[Instruction]:
-    """The collectives that it runs or starts: itself, or those inside a wrapper or a custom fusion."""
-    opcode = instruction.opcode
-    if opcode.removesuffix("-start") in opcodes.COLLECTIVE:
-        return [instruction]
-    if opcode not in _WRAPPERS and not (opcode == "fusion" and instruction.attr("kind") == "kCustom"):
-        return []
-    inside = instruction.computation.module.callees_first(instruction.callees) if instruction.callees else []
-    return [found for callee in inside for found in callee.instructions if found.opcode in opcodes.COLLECTIVE]
-
-
-def done_of(start: Instruction) -> Instruction | None:
-    """None for a transfer that is finished elsewhere, such as in a loop's next iteration."""
-    while len(start.users) == 1 and not start.is_root:
-        (start,) = start.users
-        if opcodes.is_async_done(start.opcode):
-            return start
-        if not opcodes.is_async_update(start.opcode):
-            break
-    return None
 
 
 class _Joiner:
@@ -73,7 +52,7 @@ class _Joiner:
 
     def join_pair(self, start: Instruction, done: Instruction) -> None:
         made: list[Instruction] = []
-        if start.opcode in _WRAPPERS:
+        if opcodes.synchronous(start.opcode) in opcodes.WRAPS:
             result = self._inline(start.callees[0].root, _arguments(start), made)
         else:
             result = self._builder.clone(start, start.operands, shape=done.shape)
@@ -89,13 +68,14 @@ class _Joiner:
 
     def join_fused(self, done: Instruction) -> None:
         """The collective is written in a start fusion, in each compute step and in `done`, but runs once."""
-        chain = _fused_chain(done)
+        chain = fused_chain(done)
         if not chain:
             return
         *steps, start = chain
         for step in steps:
             self._strip(step)
-        opened, closed = _marker(start, "AsyncCollectiveStart")[0], _marker(done, "AsyncCollectiveDone")[0]
+        opened, closed = fused_marker(start, FUSED_START), fused_marker(done, FUSED_DONE)
+        assert opened and closed  # they end the chain
         made: list[Instruction] = []
         collective = self._inline(opened.operands[0], _arguments(start), made)
         result = self._inline(done.callees[0].root, {**_arguments(done), closed: collective}, made)
@@ -210,38 +190,12 @@ def _is_transfer_part(instruction: Instruction) -> bool:
     if opcode == "custom-call":
         return instruction.string("custom_call_target") in _LAUNCH_CALLS
     if opcode == "fusion":
-        return bool(_marker(instruction, "AsyncCollectiveStart"))
+        return bool(fused_marker(instruction, FUSED_START))
     return opcode == "get-tuple-element" or opcode.endswith(("-start", "-update"))
 
 
 def _arguments(caller: Instruction) -> dict[Instruction, Instruction]:
     return dict(zip(caller.callees[0].parameters, caller.operands, strict=True))
-
-
-def _marker(fusion: Instruction, target: str) -> list[Instruction]:
-    if fusion.attr("kind") != "kCustom":
-        return []
-    calls = fusion.callees[0].find("custom-call")
-    return [call for call in calls if call.operands and call.string("custom_call_target") == target]
-
-
-def _fused_chain(done: Instruction) -> list[Instruction]:
-    """Its steps, last first, and then its start. Empty if the shard can't be followed back that far."""
-    chain, fusion = [], done
-    inner = _marker(done, "AsyncCollectiveDone")[0].operands[0]
-    while inner.opcode == "parameter":
-        element = fusion.operands[inner.parameter_number]
-        if element.opcode != "get-tuple-element" or element.operands[0].opcode != "fusion":
-            break
-        fusion = element.operands[0]
-        chain.append(fusion)
-        if _marker(fusion, "AsyncCollectiveStart"):
-            return chain
-        root = fusion.callees[0].root
-        if root.opcode != "tuple" or any(user.opcode != "get-tuple-element" for user in fusion.users):
-            break
-        inner = root.operands[element.integer("index")]
-    return []
 
 
 def _drop_unused(computation: Computation) -> list[int]:

@@ -8,7 +8,8 @@ The second, which holds for reduce-scatters too, adds in another order, so resul
 
 from __future__ import annotations
 
-from hlotool.analysis.effects import main_computations, ordered_by_hand
+from hlotool.analysis.divergence import computations_free_to_change
+from hlotool.analysis.effects import ordered_by_hand
 from hlotool.hlo import Builder, Instruction, Module
 from hlotool.hlo.groups import device_groups
 from hlotool.hlo.shape import dtype_bits
@@ -32,7 +33,7 @@ def shrink_collectives(module: Module, context: PassContext | None = None) -> No
             context.changed(user, f"moved it before the {result.opcode}, which then sends less")
         return result
 
-    for computation in main_computations(module):
+    for computation in computations_free_to_change(module):
         if computation.find("all-gather", *_SUMS):
             pinned = ordered_by_hand(computation)
             if sweep(computation, rewrite):

@@ -13,18 +13,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, get_args
 
+from hlotool.analysis.divergence import Divergence
+from hlotool.analysis.replication import Replication
 from hlotool.hlo import Computation, HloError, Module
 from hlotool.passes.decompose.driver import COLLECTIVES, Driver, Label
 from hlotool.passes.decompose.options import Choices, Direction, Form, Sums
 from hlotool.passes.decompose.planner import Planner
 from hlotool.passes.decompose.remarks import describe, subject
-from hlotool.passes.decompose.replication import Replication
 from hlotool.passes.decompose.trials import Trials
 from hlotool.rewrite.base import Pass, PassContext
 from hlotool.rewrite.copies import scratch_copy
 
 _NO_GAIN_IN_CONTEXT = (
     "once fused and scheduled, the program is no faster with a ring: other work hides as much"
+)
+_NOT_ALL_ARRIVE = (
+    "devices may differ in the branch or the trips that lead to it, and a permute waits for every device"
 )
 
 
@@ -51,7 +55,14 @@ class DecomposeCollectives(Pass):
                 )
 
     def run(self, module: Module, context: PassContext) -> None:
-        computations = [c for c in module.control_computations() if c.find(*COLLECTIVES)]
+        divergence, computations = Divergence(module), []
+        for computation in module.control_computations():
+            collectives = computation.find(*COLLECTIVES)
+            if collectives and divergence.all_arrive(computation):
+                computations.append(computation)
+            else:
+                for collective in collectives:
+                    context.declined(collective, _NOT_ALL_ARRIVE)
         if computations:
             choices = Choices(self.direction, self.form, self.sums)
             planner = Planner(context.cost, choices, Replication(module))

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from hlotool.analysis.replication import Replication
 from hlotool.hlo import Instruction
 from hlotool.hlo.groups import Groups, device_groups
 from hlotool.machine.torus import Torus
@@ -13,7 +14,6 @@ from hlotool.passes.decompose.axes import Link
 from hlotool.passes.decompose.neighbours import shortest_ring
 from hlotool.passes.decompose.options import Choices
 from hlotool.passes.decompose.profit import Profit
-from hlotool.passes.decompose.replication import Replication
 from hlotool.passes.decompose.rings import Ring, Route, form_a_grid
 from hlotool.passes.decompose.sites import Plan, Site
 

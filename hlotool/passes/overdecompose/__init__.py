@@ -12,6 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.divergence import ANSWERED_ELSEWHERE, Divergence
 from hlotool.hlo import HloError, Module, opcodes
 from hlotool.passes.cleanup.traffic import shrink_collectives
 from hlotool.passes.overdecompose.flow import Flow
@@ -43,9 +44,13 @@ class OverDecompose(Pass):
 
     def run(self, module: Module, context: PassContext) -> None:
         shrink_collectives(module)  # XLA would, but can't once barriers stand between the chunks
+        fixed = Divergence(module).answered_elsewhere
         # Loop bodies come first, so that the code around a loop is judged with the loop as it will be.
         for computation in reversed(module.control_computations()):
-            if not computation.find(*opcodes.COLLECTIVE):
+            collectives = computation.find(*opcodes.COLLECTIVE)
+            if not collectives or computation in fixed:
+                for collective in collectives:
+                    context.declined(collective, ANSWERED_ELSEWHERE)
                 continue
             flow = Flow(computation)
             choice = self._choose(flow, context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.effects import main_computations
+from hlotool.analysis.divergence import computations_free_to_change
 from hlotool.hlo import HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.passes.schedule.forms import kind_of, set_forms
@@ -60,7 +60,7 @@ def _set_forms(module: Module, policy: Policy, context: PassContext) -> None:
         return collective.shape.size_bytes > 0 and policy.overlaps(collective)
 
     keep_offloads = context.machine.collectives in ("as-compiled", "sparsecore")
-    for computation in main_computations(module):
+    for computation in computations_free_to_change(module):
         policy.separate(computation)
         for start in set_forms(computation, overlaps, keep_offloads=keep_offloads):
             context.changed(start, f"made the {kind_of(start)} asynchronous")

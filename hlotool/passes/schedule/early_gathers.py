@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Instruction
 from hlotool.passes.schedule.facts import Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
@@ -24,12 +25,17 @@ class EarlyGathers:
     @staticmethod
     def refusals(loop: Loop, dones: Sequence[Instruction], facts: Facts) -> dict[Instruction, str | None]:
         """Each gather, with None if it can be moved."""
-        known = _predictable(loop, facts)
-        return {
-            done: None if done in known else _why_not(loop, done, known)
+        gathers = [
+            done
             for done in dones
             if kind_of(done.operands[0]) in _KINDS and done.users not in ((), (loop.body.root,))
-        }
+        ]
+        if not facts.trips(loop.instruction):
+            ahead = (c for step in loop.needed(gathers, {}) for c in collectives_in(step))
+            if not all(facts.divergence.can_run(c, loop.instruction.computation) for c in ahead):
+                return dict.fromkeys(gathers, "the loop may run no trip, and not all devices may reach it")
+        known = _predictable(loop, facts)
+        return {done: None if done in known else _why_not(loop, done, known) for done in gathers}
 
     def __init__(self, loop: Loop, dones: Sequence[Instruction], facts: Facts) -> None:
         self._loop = loop

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from hlotool.analysis.collectives import collectives_in
+from hlotool.analysis.divergence import Divergence
 from hlotool.analysis.effects import Effects
 from hlotool.analysis.loops import TripCounts
 from hlotool.costmodel.cost import FREE as NO_COST
@@ -11,7 +13,6 @@ from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory.liveness import Liveness
 from hlotool.costmodel.timeline import Player
 from hlotool.hlo import Computation, Instruction, Module, opcodes
-from hlotool.passes.cleanup.synchronous import collectives_in
 from hlotool.passes.schedule.policy import Policy
 from hlotool.rewrite.base import PassContext
 
@@ -54,6 +55,8 @@ class Facts:
         self._trips = TripCounts(module)
         self._costs: dict[Instruction, OpCost] = {}
         self._effects = Effects()
+        self.divergence = Divergence(module)
+        self._fixed = self.divergence.answered_elsewhere
         self._liveness: dict[Computation, Liveness] = {}
 
     def liveness(self, computation: Computation) -> Liveness:
@@ -112,6 +115,8 @@ class Facts:
         return tuple(links) or (transfer.resource,)
 
     def has_effect(self, instruction: Instruction) -> bool:
+        if instruction.computation in self._fixed:
+            return True  # its order must go on matching that of the place that answers it
         if not self._effects.of(instruction):
             return False
         # An offloaded collective holds a no-op that is marked as an effect, only to keep it from removal.

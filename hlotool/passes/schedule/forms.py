@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Builder, Computation, Instruction, Shape, opcodes
-from hlotool.passes.cleanup.synchronous import collectives_in, join_collectives
+from hlotool.passes.cleanup.synchronous import join_collectives
 
 _CONTEXT = Shape("u32")
 
@@ -42,11 +43,8 @@ def set_forms(
 
 def kind_of(instruction: Instruction) -> str:
     """Of a transfer in any form. The TPU's all-reduce that is fused with a slice is a reduce-scatter."""
-    collective = next(iter(collectives_in(instruction)), instruction)
-    kind = opcodes.synchronous(collective.opcode)
-    if kind == "all-reduce" and collective is not instruction:
-        return "reduce-scatter" if collective.computation.find("dynamic-slice") else kind
-    return kind
+    collectives = collectives_in(instruction)
+    return collectives[0].kind if collectives else opcodes.synchronous(instruction.opcode)
 
 
 def _is_whole(instruction: Instruction) -> bool:

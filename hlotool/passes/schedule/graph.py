@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from hlotool.analysis.asynchronous import done_of
 from hlotool.hlo import Computation, Instruction, opcodes
-from hlotool.passes.cleanup.synchronous import done_of
 from hlotool.passes.schedule.buffers import Buffers
 from hlotool.passes.schedule.facts import FREE, Facts, is_heavy
 

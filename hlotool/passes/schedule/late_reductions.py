@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Instruction
-from hlotool.passes.cleanup.synchronous import collectives_in
 from hlotool.passes.schedule.facts import FREE, Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
 from hlotool.rewrite.loop import Copies, Loop, close, unpacked

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from hlotool.analysis.collectives import collectives_in
 from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Computation, Instruction
-from hlotool.passes.cleanup.synchronous import collectives_in
 from hlotool.passes.schedule.early_gathers import EarlyGathers
 from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph

@@ -1,7 +1,6 @@
-"""Which devices compute the very same matmul, and so must go on getting the same bits from it.
+"""Which devices hold the very same value: of a matmul, or of the condition of a branch or a loop.
 
-A ring hands each device the terms of a sum in another order. Copies of a replicated value would then
-round differently, and devices could disagree on an argmax, a routing or the end of a loop.
+It errs toward "different": an argument that doesn't say how it is sharded differs on every device.
 """
 
 from __future__ import annotations
@@ -11,6 +10,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 
+from hlotool.analysis.effects import Effects
 from hlotool.analysis.per_device import PerDevice
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.groups import Groups, device_groups, parse_groups
@@ -21,11 +21,10 @@ _Value = int | tuple["_Value", ...]
 
 _ALL_EQUAL = 0
 _PARTLY_REPLICATED = re.compile(r"\{devices=\[([\d,]+)\](\S+) last_tile_dim_replicate")
-_SAME_FOR_THE_GROUP = ("all-gather", "all-reduce", "collective-broadcast")
 
 
 class Replication:
-    """Make it before any rewrite. It knows matmuls by name, so it serves for copies of the module too."""
+    """Make it before any rewrite. It knows instructions by name, so it serves for copies too."""
 
     def __init__(self, module: Module) -> None:
         self._devices, self._per_device = range(device_count(module)), PerDevice(module)
@@ -33,15 +32,28 @@ class Replication:
         self._numbers: dict[tuple[int, ...], int] = {}
         self._known: dict[Hashable, int] = {}
         self._results: dict[Hashable, _Value] = {}
-        self._dots: dict[str, int] = {}
+        self._by_name: dict[str, int] = {}
         self._sorted_by(0 for _ in self._devices)
         self._all_different = self._sorted_by(self._devices)
+        self._by_replica = self._sorted_by(
+            device * module.replica_count // len(self._devices) for device in self._devices
+        )
+        self._effects = Effects()
         self._follow(module.entry, [self._argument(p) for p in module.entry.parameters])
 
     def is_repeated(self, dot: Instruction, groups: Groups) -> bool:
         """Whether two devices of one group get the same result."""
-        kinds = dict(enumerate(self._sortings[self._dots.get(dot.name, self._all_different)]))
+        kinds = dict(enumerate(self._sortings[self._by_name.get(dot.name, self._all_different)]))
         return any(len(set(map(kinds.get, group))) < len(group) for group in groups)
+
+    def deciding(self, control: Instruction) -> tuple[int, ...]:
+        """A number for each device, equal where they take the same branch, or as many trips."""
+        return self._sortings[self._by_name.get(control.name, self._all_different)]
+
+    def _remember(self, op: Instruction, value: _Value) -> int:
+        flat = self._flat(value)
+        self._by_name[op.name] = self._pair(self._by_name.get(op.name, _ALL_EQUAL), flat)
+        return flat
 
     def _sorted_by(self, keys: Iterable[Hashable]) -> int:
         seen: dict[Hashable, int] = {}
@@ -52,10 +64,10 @@ class Replication:
         return self._numbers[sorting]
 
     def _argument(self, parameter: Instruction) -> int:
-        """One that doesn't say how it is sharded counts as different on every device."""
+        """A sharding speaks of partitions only: each replica has arguments of its own."""
         sharding = parameter.attr("sharding") or ""
         if sharding.startswith("{replicated"):
-            return _ALL_EQUAL
+            return _ALL_EQUAL if parameter.attr("parameter_replication") == "{true}" else self._by_replica
         if not (match := _PARTLY_REPLICATED.match(sharding)):
             return self._all_different
         *tiles, copies = map(int, match[1].split(","))
@@ -67,7 +79,7 @@ class Replication:
         except (ValueError, IndexError):
             return self._all_different
         tile = {device: place // copies for place, device in enumerate(listed)}
-        return self._sorted_by(map(tile.get, self._devices))
+        return self._sorted_by(tile.get(device, -device - 1) for device in self._devices)
 
     def _follow(self, computation: Computation, arguments: Sequence[_Value]) -> _Value:
         key = computation, *arguments
@@ -91,25 +103,29 @@ class Replication:
             state = operands[0]
             while (after := self._both(state, self._follow(op.callee("body"), [state]))) != state:
                 state = after
-            return state
+            return self._both(state, self._remember(op, self._follow(op.callee("condition"), [state])))
         if opcode == "conditional":
             branches = zip(op.callees, operands[1:], strict=True)
-            return reduce(self._both, (self._follow(c, [given]) for c, given in branches), operands[0])
-        if opcode in opcodes.COLLECTIVE:
-            if opcode in _SAME_FOR_THE_GROUP and op.shape.is_tuple:
+            results = [self._follow(branch, [given]) for branch, given in branches]
+            return reduce(self._both, results, self._remember(op, operands[0]))
+        started = opcode.removesuffix("-start")  # a start stands for its result, which the done passes on
+        if started in opcodes.WRAPS and len(op.callees[0].parameters) == len(operands):
+            result = self._follow(op.callees[0], operands)
+            return result if started == opcode else self._flat(result)
+        if started in opcodes.COLLECTIVE:
+            if opcode in opcodes.SAME_FOR_GROUP and len(op.shape.elements) == len(operands):
                 return tuple(self._exchanged(op, self._flat(operand)) for operand in operands)
             return self._exchanged(op, self._flat(tuple(operands)))
-        is_own = opcode in ("partition-id", "replica-id", "rng", "infeed", "recv")
+        communicates = opcode == "custom-call" and op.mentions("has_communication")
+        is_own = opcode in opcodes.DEVICE_ID or communicates or self._effects.of(op)
         value = self._all_different if is_own else self._flat(tuple(operands))
         # An offset is made from the device's id, but is often the same along an axis of the mesh.
         if value != _ALL_EQUAL and not op.shape.dims and (exact := self._per_device.values(op)):
             return self._sorted_by(exact)
-        if opcode == "dot":
-            self._dots[op.name] = value
-        return value
+        return self._remember(op, value) if opcode == "dot" else value
 
     def _exchanged(self, collective: Instruction, sent: int) -> int:
-        key = opcode, groups, _ = collective.opcode, device_groups(collective), sent
+        key = opcode, groups, _ = opcodes.synchronous(collective.opcode), device_groups(collective), sent
         if key not in self._known:
             kinds = dict(enumerate(self._sortings[sent]))
             received: dict[int, Hashable] = {}
@@ -117,7 +133,7 @@ class Replication:
                 if opcode == "collective-permute":
                     received[group[1]] = kinds.get(group[0])
                     continue
-                data, is_shared = tuple(map(kinds.get, group)), opcode in _SAME_FOR_THE_GROUP
+                data, is_shared = tuple(map(kinds.get, group)), opcode in opcodes.SAME_FOR_GROUP
                 received |= {device: (data, is_shared or -place) for place, device in enumerate(group)}
             self._known[key] = self._sorted_by(map(received.get, self._devices))
         return self._known[key]
