@@ -21,6 +21,25 @@ def make_synchronous(module: Module) -> int:
     return count
 
 
+def inline_offloads(module: Module) -> None:
+    """Brings back the copies, gathers and other plain work that the compiler gave to a SparseCore."""
+    for computation in module.callees_first((module.entry,)):
+        joiner = _Joiner(computation)
+        for start in computation.find(*(f"{wrapper}-start" for wrapper in opcodes.WRAPS)):
+            inside = module.callees_first(start.callees)
+            is_plain = not any(c.find("custom-call") for c in inside)
+            if (
+                start.string("async_execution_thread") == "sparsecore"
+                and is_plain
+                and (done := done_of(start))
+            ):
+                joiner.join_pair(start, done)
+                for callee in inside:
+                    callee.attrs.pop("execution_thread", None)
+        joiner.finish()
+    module.remove_unused_computations()
+
+
 def join_collectives(
     computation: Computation, keep: Callable[[Instruction], bool] = lambda start: False
 ) -> dict[Instruction, tuple[int, int]]:

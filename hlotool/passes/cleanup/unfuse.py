@@ -9,7 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.effects import Effects, main_computations, touches_host
+from hlotool.analysis.divergence import computations_free_to_change
+from hlotool.analysis.effects import Effects, main_computations, ordered_by_hand, touches_host
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.attributes import slice_bounds
 from hlotool.hlo.precision import in_reducer_types
@@ -20,17 +21,15 @@ from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.passes.cleanup.inlining import Inliner
 from hlotool.passes.cleanup.layouts import drop_layouts, is_laid_out
 from hlotool.passes.cleanup.simplify import simplify
-from hlotool.passes.cleanup.synchronous import make_synchronous
+from hlotool.passes.cleanup.synchronous import inline_offloads, make_synchronous
 from hlotool.rewrite.base import Pass, PassContext
+from hlotool.rewrite.combined import detach
 from hlotool.rewrite.sweep import sweep
 
 # Custom calls that return their operand.
 _HINTS = ("AssumeGatherIndicesInBound", "GatherScatterIndicesBitpacked")
 _KEEPS_ITS_CONFIG = ("custom-call", "fusion", "while", "send", "recv", "send-done", "recv-done", "call")
-_KEEPS_ITS_TYPE = opcodes.COLLECTIVE | frozenset(
-    """broadcast concatenate dynamic-slice dynamic-update-slice gather pad reduce reshape reverse slice
-    transpose""".split()  # noqa: SIM905
-)
+_KEEPS_ITS_TYPE = opcodes.COLLECTIVE | opcodes.MOVES | opcodes.ELEMENTWISE - {"convert"} | {"reduce"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,24 @@ class Unfuse(Pass):
 
     def run(self, module: Module, context: PassContext) -> None:
         make_synchronous(module)
+        inline_offloads(module)
         unfuse(module, context)
+        # XLA compiles text by way of StableHLO, which a collective of several arrays doesn't survive.
+        for computation in computations_free_to_change(module):
+            pinned = ordered_by_hand(computation)
+            for combined in computation.find("all-gather", "all-reduce", "reduce-scatter"):
+                if combined.shape.is_tuple and combined not in pinned:
+                    detach(combined, range(len(combined.operands)))
+
+
+def obstacle_to_compiling(module: Module) -> str | None:
+    """What only a compiler's own output may hold, and so keeps XLA from compiling the text."""
+    if module.find("fusion"):
+        return "fusions"
+    if module.find("bitcast"):
+        return "bitcasts"
+    starts = (op for op in module.instructions() if op.opcode.endswith("-start"))
+    return "asynchronous instructions" if any(starts) else None
 
 
 def unfuse(module: Module, context: PassContext | None = None) -> None:
@@ -52,10 +68,10 @@ def unfuse(module: Module, context: PassContext | None = None) -> None:
         return
     remove_prefetches(module)
     # Bitcasts go before fusions, while each still has the operand whose layout it reads.
-    for computation in _fused_or_main(module):
+    for computation in _synchronous_computations(module):
         sweep(computation, lambda i: _without_bitcast(i, context) if i.opcode == "bitcast" else None)
     inliner = Inliner(module, "fusion", _objection, context)
-    for computation in _fused_or_main(module):
+    for computation in _synchronous_computations(module):
         inliner.flatten(computation)
     remove_dead_code(module)
     for computation in main_computations(module) if is_compiled else ():
@@ -81,12 +97,13 @@ def _drop_schedule(module: Module) -> None:
             instruction.set_control_predecessors(filter(effects.of, instruction.control_predecessors))
 
 
-def _fused_or_main(module: Module) -> list[Computation]:
-    wanted = set(main_computations(module))
-    ordered = module.callees_first((module.entry,))
+def _synchronous_computations(module: Module) -> list[Computation]:
+    """Callees first, with fusions, reducers and comparators, but not what an asynchronous op runs."""
+    wanted, ordered = {module.entry}, module.callees_first((module.entry,))
     for computation in reversed(ordered):
-        if computation in wanted:
-            wanted.update(fusion.callees[0] for fusion in computation.find("fusion"))
+        for op in computation if computation in wanted else ():
+            if opcodes.synchronous(op.opcode) == op.opcode:
+                wanted.update(op.callees)
     return [computation for computation in ordered if computation in wanted]
 
 
@@ -143,7 +160,7 @@ def _without_prefetch(instruction: Instruction) -> Instruction | None:
 
 
 def _rejoined(joined: Instruction) -> Instruction | None:
-    """An array that was prefetched in slices, which lie one after the other in memory."""
+    """An array that was prefetched in slices, which it lists in the order of their fetching."""
     pieces = joined.operands
     if not pieces or not all(
         piece.opcode == "slice" and piece.operands == pieces[0].operands for piece in pieces
@@ -153,7 +170,7 @@ def _rejoined(joined: Instruction) -> Instruction | None:
     major = next((d for d in reversed(source.shape.minor_to_major) if source.shape.dims[d] > 1), None)
     if major is None or sum(piece.shape.element_count for piece in pieces) != source.shape.element_count:
         return None
-    bounds = [slice_bounds(piece)[major] for piece in pieces]
+    bounds = sorted(slice_bounds(piece)[major] for piece in pieces)
     if [start for start, _, _ in bounds] != [0, *(limit for _, limit, _ in bounds[:-1])]:
         return None
     return Builder(joined.computation).op("bitcast", source, shape=joined.shape)
@@ -169,8 +186,7 @@ def _as_before_compiling(instruction: Instruction) -> Instruction | None:
         return instruction.operands[0]
     if instruction.shape.is_tuple:
         return in_reducer_types(instruction)
-    is_mixable = opcode in _KEEPS_ITS_TYPE or (opcode in opcodes.ELEMENTWISE and opcode != "convert")
-    return _in_one_precision(instruction) if is_mixable else None
+    return _in_one_precision(instruction) if opcode in _KEEPS_ITS_TYPE and opcode != "bitcast" else None
 
 
 def _in_one_precision(instruction: Instruction) -> Instruction | None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from hlotool.hlo import Computation, Instruction
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
-from hlotool.passes.decompose.combined import detach
 from hlotool.passes.decompose.find import Finder
 from hlotool.passes.decompose.gather import GatherRing
 from hlotool.passes.decompose.legality import check_collective
 from hlotool.passes.decompose.planner import Choice, Planner
 from hlotool.passes.decompose.scatter import ScatterRing
 from hlotool.passes.decompose.sites import Refusal, Site
+from hlotool.rewrite.combined import detach
 
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter")
 
