@@ -124,7 +124,7 @@ def _go_together(collective: Collective, labels: _Labels) -> bool:
 def _merged(labels: _Labels, groups: Iterable[tuple[int, ...]]) -> _Labels:
     from networkx.utils import UnionFind
 
-    joined = UnionFind()
+    joined: UnionFind[Hashable] = UnionFind()
     for group in groups:
         joined.union(*(labels[device] for device in group if device < len(labels)))
     return _numbered(joined[label] for label in labels)

@@ -107,7 +107,7 @@ class Replication:
         if opcode == "conditional":
             branches = zip(op.callees, operands[1:], strict=True)
             results = [self._follow(branch, [given]) for branch, given in branches]
-            return reduce(self._both, results, self._remember(op, operands[0]))
+            return self._both(reduce(self._both, results), self._remember(op, operands[0]))
         started = opcode.removesuffix("-start")  # a start stands for its result, which the done passes on
         if started in opcodes.WRAPS and len(op.callees[0].parameters) == len(operands):
             result = self._follow(op.callees[0], operands)

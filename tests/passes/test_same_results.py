@@ -3,6 +3,7 @@
 import pytest
 
 import hlotool
+from tests.fixtures.programs import as_replicas
 
 SAMPLES = ["convnet", "embedding", "mixture_of_experts", "mlp", "pipeline"]
 
@@ -20,3 +21,11 @@ def test_fusion_on_samples(name, samples, assert_same_mathematics):
 def test_pipelines_on_random_programs(passes, seed, devices, random_program, assert_same_results):
     module = random_program(seed, devices)
     assert_same_results(module, hlotool.optimize(module, passes, force=True, chip="v5p"))
+
+
+@pytest.mark.parametrize(("seed", "devices"), [(4, 4), (1, 3)])
+def test_the_default_pipeline_on_random_replica_programs(seed, devices, random_program, assert_same_results):
+    module = as_replicas(random_program(seed, devices))
+    result = hlotool.optimize(module, force=True, chip="v5p")
+    assert result.find("collective-permute-start")
+    assert_same_results(module, result)
