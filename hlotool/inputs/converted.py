@@ -8,26 +8,21 @@ from typing import Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.inputs.choice import Dump
-from hlotool.inputs.wire import Message, WireError, varints
 
-_TEXT_HINT = "Give the module as HLO text: compiled.as_text(), or a .txt from --xla_dump_to."
-_VERSION_HINT = f"If it is whole, it may need a newer jaxlib. {_TEXT_HINT}"
-# How MLIR and protobuf each give a place.
-_PLACE = re.compile(r'(?:"?-"?|<unknown>|ParseError): ?([1-9]\d*):(\d+)\)? ?:? ?')
-
-# HloModuleProto's fields, and then DeviceAssignmentProto's and OpSharding's.
-_OUTPUT_SHARDING, _PARAMETER_SHARDINGS, _DEVICE_ASSIGNMENT = 12, 14, 15
-_REPLICAS, _PARTITIONS = 1, 2
-_TILE_DIMENSIONS, _TUPLE_SHARDINGS = 3, 5
+TEXT_HINT = "Give the module as HLO text: compiled.as_text(), or a .txt from --xla_dump_to."
+_VERSION_HINT = f"If it is whole, it may need a newer jaxlib. {TEXT_HINT}"
+# How MLIR gives a place.
+_PLACE = re.compile(r'(?:"?-"?|<unknown>): ?([1-9]\d*):(\d+)\)? ?:? ?')
 
 
-def from_proto(module_proto: memoryview, source: str | None) -> Dump:
-    text = _convert("proto_to_text", bytes(module_proto), "reading the proto", source)
-    return _dump(text, source, *_device_counts(module_proto))
-
-
-def proto_from_text(text: str, source: str | None) -> bytes:
-    return bytes(_convert("encode_proto_text", text, "reading the text proto", source))
+def from_proto(module: Any, source: str | None) -> Dump:
+    """From an HloModuleProto."""
+    text = _convert("proto_to_text", module.SerializeToString(), "reading the proto", source)
+    shardings = [module.spmd_output_sharding, *module.spmd_parameters_shardings]
+    shardings += [part for sharding in shardings for part in sharding.tuple_shardings]
+    tiles = max(math.prod(sharding.tile_assignment_dimensions) for sharding in shardings)
+    devices = module.device_assignment
+    return _dump(text, source, devices.replica_count, devices.computation_count or tiles)
 
 
 def from_stablehlo(program: str | bytes, source: str | None) -> Dump:
@@ -58,15 +53,3 @@ def _dump(text: str, source: str | None, replicas: int, partitions: int) -> Dump
         if count > 1 and f", {key}=" not in header:
             header += f", {key}={count}"
     return Dump(header + newline + body, f"{source or 'the input'} (as XLA prints it)")
-
-
-def _device_counts(module_proto: memoryview) -> tuple[int, int]:
-    try:
-        module = Message(module_proto)
-        assignment = Message(module.blob(_DEVICE_ASSIGNMENT))
-        shardings = [*module.messages(_OUTPUT_SHARDING), *module.messages(_PARAMETER_SHARDINGS)]
-        shardings += [part for sharding in shardings for part in sharding.messages(_TUPLE_SHARDINGS)]
-        tiles = [math.prod(varints(sharding.blob(_TILE_DIMENSIONS))) for sharding in shardings]
-    except WireError:
-        return 1, 1
-    return assignment.integer(_REPLICAS), assignment.integer(_PARTITIONS) or max(tiles, default=1)

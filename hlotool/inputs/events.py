@@ -32,7 +32,7 @@ class Profile:
     cores: list[Core]
     chip: str | None = None
     megacore: bool | None = None
-    hlo_protos: dict[str, memoryview] = field(default_factory=dict)  # by the name of the program's events
+    hlo_protos: dict[str, bytes] = field(default_factory=dict)  # by the name of the program's events
     notes: list[str] = field(default_factory=list)
 
 

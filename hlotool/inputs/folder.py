@@ -12,12 +12,13 @@ from pathlib import Path
 from hlotool.hlo.errors import HloError
 from hlotool.inputs import machine, raw
 from hlotool.inputs.choice import Candidate, Dump, listing, matching
+from hlotool.inputs.work import by_work
 
 MAX_DEPTH = 4
 
 _DUMP_FILE = re.compile(
     r"(?P<prefix>(?:\d+\.)?module_(?P<number>\d{1,18})\.(?P<name>.+?)(?:\.cl_\d+)?)\."
-    r"(?P<stage>(?P<step>\d{4,9})\.[^.]+\.after_[^.]*\.before_[^.]*"
+    r"(?P<stage>(?P<step>\d{4,9})\.(?!\d+\.|cl_\d).+\.(?:after|before)_.+?"
     r"|(?:sm_[\d.]+a?_gpu_|\w+_gpu_|gpu_|cpu_)?(?:before|after)_\w+)"
     r"\.(?P<form>txt|hlo|hlo\.pb|pb|hlo\.pbtxt|pbtxt)(?:\.gz|\.xz|\.bz2)?"
 )
@@ -52,10 +53,14 @@ class _DumpFile:
         return self.parts["stage"]
 
     @property
+    def is_text(self) -> bool:
+        return self.parts["form"] in ("txt", "hlo")
+
+    @property
     def lateness(self) -> tuple[int, int, bool]:
         """Orders a module's files. At the same stage text wins, since it needs no conversion."""
         ranks = (rank for rank, stage in enumerate(_STAGES) if stage and self.stage.endswith(stage))
-        return next(ranks, 1), int(self.parts["step"] or 0), self.parts["form"] in ("txt", "hlo")
+        return next(ranks, 1), int(self.parts["step"] or 0), self.is_text
 
 
 def files_under(folder: Path) -> Iterator[list[Path]]:
@@ -83,22 +88,26 @@ def holding_hlo(files: list[Path]) -> list[Path]:
 
 
 def read_dump_folder(files: list[Path], folder: Path, choice: str | None, read: ReadFile) -> Dump | None:
-    """The final stage of the largest module, or what `choice` names. None if XLA wrote none of `files`."""
+    """The final stage of the module with the most work, or what `choice` names. None if XLA wrote none of `files`."""
     modules = _modules(files)
     if not modules:
         return None
     name, stage = _split_choice(choice or "", modules)
     everything = [_candidate(stages, stages[-1], read) for stages in modules]
-    wanted = {id(each) for each in matching(everything, name, str(folder))}
-    named = [stages for stages, each in zip(modules, everything, strict=True) if id(each) in wanted]
-    offered = [_candidate(stages, file, read) for stages in named if (file := _at_stage(stages, stage))]
+    files_of = {id(each): stages for stages, each in zip(modules, everything, strict=True)}
+    named = [files_of[id(each)] for each in matching(everything, name, str(folder))]
+    offered = [(stages, file) for stages in named if (file := _at_stage(stages, stage))]
     if not offered:
         stages = ", ".join(dict.fromkeys(file.stage for file in max(named, key=len)[-12:]))
         hint = f"Give --module a stage, or part of one, from: {stages}."
         raise HloError(f"there is no stage {stage!r} here", source=str(folder), hint=hint)
-    chosen = max(offered, key=lambda each: each.size)
+    ranked = by_work(
+        [_candidate(stages, file, read) for stages, file in offered],
+        [_earliest(stages).path for stages, _ in offered],
+    )
+    chosen = max(ranked, key=lambda each: each.size)
     dump = chosen.read()
-    dump.notes.insert(0, _what_was_taken(chosen, everything, choice))
+    dump.notes.insert(0, _what_was_taken(chosen, ranked, choice))
     return dump
 
 
@@ -156,8 +165,12 @@ def _at_stage(stages: list[_DumpFile], stage: str) -> _DumpFile | None:
     return found[-1] if found else None
 
 
+def _earliest(stages: list[_DumpFile]) -> _DumpFile:
+    """The shortest to read, with its matmuls not yet hidden in library calls."""
+    return next((file for file in stages if file.is_text), stages[0])
+
+
 def _candidate(stages: list[_DumpFile], file: _DumpFile, read: ReadFile) -> Candidate:
-    """A module is as large as its final stage, whichever stage is read."""
     size = stages[-1].path.stat().st_size
     return Candidate(
         file.parts["name"], size, partial(read, file.path), file.stage, number=int(file.parts["number"])
@@ -170,7 +183,7 @@ def _what_was_taken(chosen: Candidate, everything: list[Candidate], choice: str 
     if len(everything) == 1:
         return f"Took {chosen.stage}, the final stage of the folder's module {chosen.label}."
     return (
-        f"Took {chosen.stage}, the final stage of the largest of the folder's {len(everything)} modules: "
+        f"Took {chosen.stage}, the final stage of the one with the most work of the folder's {len(everything)} modules: "
         f"{listing(everything, most=3)}. --module NAME, NUMBER or NAME:STAGE chooses another."
     )
 
@@ -181,7 +194,7 @@ def _neighbour(path: Path, name: str) -> str:
         neighbour = path.with_name(name + extension)
         try:
             if neighbour.is_file():
-                return raw.decode(raw.read_bytes(neighbour)) or ""
+                return raw.decode(raw.read_bytes(neighbour), name)
         except (HloError, OSError):
             break
     return ""

@@ -22,8 +22,8 @@ def parse(text: str | bytes, *, module: str | int | None = None) -> hlo.Module:
 def load(path: str | os.PathLike[str], *, module: str | int | None = None) -> hlo.Module:
     """Read a module from a file in any form that `parse` takes, a dump folder, or "-" for standard input.
 
-    From a folder the final stage of the largest module is taken, unless `module` gives a name, the
-    number in the files' names, a stage, or "NAME:STAGE".
+    From a folder the final stage of the module with the most work is taken, unless `module` gives a name,
+    the number in the files' names, a stage, or "NAME:STAGE".
     """
     return module_of(read_path(path, _choice(module)))
 

@@ -10,7 +10,6 @@ from typing import Any
 from hlotool.hlo.errors import HloError
 from hlotool.inputs import events, folder, raw, xplane
 from hlotool.inputs.events import Core, Event, Profile
-from hlotool.inputs.wire import WireError
 
 _HINT = "Record one on a TPU with jax.profiler.trace(FOLDER), and give that folder or its .xplane.pb."
 # The first is preferred: it has the chip and the modules, and the profiler never drops events from it.
@@ -23,8 +22,13 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
         return _read_folder(Path(path))
     source = raw.source_name(path)
     data = raw.read_bytes(path)
-    text = raw.decode(data)
-    profile = _read_xplane(data, source) if text is None else _read_trace(text, source)
+    profile = (
+        xplane.read_xplane(data, source)
+        if raw.is_binary(data)
+        else _read_trace(raw.decode(data, source), source)
+    )
+    if profile is None:
+        raise HloError("this is not a profile, or it is cut short or damaged", source=source, hint=_HINT)
     if not any(core.lines.get(events.OPS_LINE) for core in profile.cores):
         raise HloError("this profile has no ops that ran on a TPU", source=source, hint=_HINT)
     return profile
@@ -40,16 +44,6 @@ def _read_folder(path: Path) -> Profile:
     profile = read_profile(chosen)
     profile.notes.append(f"Took {chosen.relative_to(path)} from the folder.")
     return profile
-
-
-def _read_xplane(data: bytes, source: str) -> Profile:
-    try:
-        if xplane.is_profile(data):
-            return xplane.read_xplane(data, source)
-    except WireError as error:
-        message = f"this is not a profile, or it is cut short or damaged: {error}"
-        raise HloError(message, source=source, hint=_HINT) from error
-    raise HloError("this is not a profile", source=source, hint=_HINT)
 
 
 def _read_trace(text: str, source: str) -> Profile:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import os
 import re
@@ -40,6 +40,7 @@ _DECOMPRESSORS: dict[bytes, tuple[str, Callable[[IO[bytes]], Any]]] = {
     b"BZh": ("bzip2", bz2.open),
 }
 
+_COPY = "Copy or download it again."
 _UNPACK = "Unpack it, and give the file or folder that comes out."
 # Offset, signature, what it is, what to do.
 _FOREIGN_FORMATS = [
@@ -54,19 +55,7 @@ _FOREIGN_FORMATS = [
     (0, b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f", "a Riegeli file", "Dump again with --xla_dump_hlo_as_text."),
 ]
 
-# The UTF-32 marks come first, because one of them begins with a UTF-16 mark.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_UNMARKED_UTF16 = {
-    re.compile(rb"(?:[\t-~]\0){8}"): "utf-16-le",
-    re.compile(rb"(?:\0[\t-~]){8}"): "utf-16-be",
-}
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 def source_name(path: str | os.PathLike[str]) -> str:
@@ -110,13 +99,19 @@ def peek(path: Path) -> bytes:
         return b""
 
 
-def decode(data: bytes) -> str | None:
-    """The text that these bytes spell, or None if they are binary."""
-    encoding = _encoding(data[:_HEAD_BYTES])
-    if encoding is None:
-        return None
-    # A file name in some other encoding shouldn't cost the user the dump, nor be lost from it.
-    return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
+def is_binary(data: bytes) -> bool:
+    head = data[:_HEAD_BYTES].decode(json.detect_encoding(data), "replace")
+    # Logs hold the odd backspace or bell, and copies are sometimes padded with zeros.
+    body = head.rstrip("\0") or head
+    return data.startswith(MLIR_BYTECODE) or len(_CONTROL_CHARACTERS.findall(body)) * 100 > len(body)
+
+
+def decode(data: bytes, source: str | None) -> str:
+    try:
+        # A file name in some other encoding shouldn't cost the user the dump, nor be lost from it.
+        return data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise HloError(f"the text is cut short or damaged: {error}", source=source, hint=_COPY) from error
 
 
 def refuse_oversize(size: int, source: str | None) -> None:
@@ -128,19 +123,6 @@ def refuse_oversize(size: int, source: str | None) -> None:
         )
 
 
-def _encoding(head: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for pattern, encoding in _UNMARKED_UTF16.items():
-        if pattern.match(head):
-            return encoding
-    # Logs hold the odd backspace or bell, and copies are sometimes padded with zeros.
-    body = head.rstrip(b"\0") or head
-    is_binary = head.startswith(MLIR_BYTECODE) or len(_CONTROL_BYTES.findall(body)) * 100 > len(body)
-    return None if is_binary else "utf-8"
-
-
 def _decompressor(head: bytes) -> tuple[str, Callable[[IO[bytes]], Any]] | None:
     return next((entry for magic, entry in _DECOMPRESSORS.items() if head.startswith(magic)), None)
 
@@ -148,7 +130,7 @@ def _decompressor(head: bytes) -> tuple[str, Callable[[IO[bytes]], Any]] | None:
 def _refuse_foreign(head: bytes, source: str | None) -> None:
     """Judge by the first bytes, so that a large file of something else is never read whole."""
     # Every proto that we read opens with its field 1, whose tag is the byte of a newline.
-    if _decompressor(head) or _encoding(head) or head.startswith((b"\n", MLIR_BYTECODE)):
+    if _decompressor(head) or not is_binary(head) or head.startswith((b"\n", MLIR_BYTECODE)):
         return
     for offset, signature, kind, hint in _FOREIGN_FORMATS:
         if head.startswith(signature, offset):
@@ -194,12 +176,11 @@ def _read_stream(stream: IO[bytes], source: str | None, packed: IO[bytes] | None
 
 
 def _decompress(data: bytes, kind: str, opener: Callable[[IO[bytes]], Any], source: str | None) -> bytes:
-    hint = "Copy or download it again."
     packed = io.BytesIO(data)
     try:
         with opener(packed) as stream:
             return _read_stream(stream, source, packed)
     except EOFError as error:
-        raise HloError(f"the {kind} data is cut short", source=source, hint=hint) from error
+        raise HloError(f"the {kind} data is cut short", source=source, hint=_COPY) from error
     except (OSError, zlib.error, lzma.LZMAError) as error:
-        raise HloError(f"the {kind} data is damaged: {error}", source=source, hint=hint) from error
+        raise HloError(f"the {kind} data is damaged: {error}", source=source, hint=_COPY) from error

@@ -12,6 +12,7 @@ from hlotool.inputs import converted, folder, raw
 from hlotool.inputs.choice import Candidate, Dump, choose, listing
 from hlotool.inputs.protos import modules_in_proto
 from hlotool.inputs.text import modules_in_text
+from hlotool.inputs.work import by_work
 
 
 def read_path(path: str | os.PathLike[str], choice: str | None = None) -> Dump:
@@ -35,8 +36,9 @@ def read_content(content: str | bytes, choice: str | None = None) -> Dump:
 def _modules_in_bytes(data: bytes, source: str | None) -> list[Candidate]:
     if data.startswith(raw.MLIR_BYTECODE):
         return [Candidate("unnamed", len(data), partial(converted.from_stablehlo, data, source))]
-    text = raw.decode(data)
-    return modules_in_proto(data, source) if text is None else modules_in_text(text, source)
+    if raw.is_binary(data):
+        return modules_in_proto(data, source)
+    return modules_in_text(raw.decode(data, source), source)
 
 
 def _take(found: list[Candidate], choice: str | None, source: str | None) -> Dump:
@@ -62,7 +64,7 @@ def _read_folder(path: Path, choice: str | None) -> Dump:
             return dump
         if texts := folder.holding_hlo(files):
             found = [Candidate(file.name, file.stat().st_size, partial(read_path, file)) for file in texts]
-            return _take(found, choice, str(path))
+            return _take(by_work(found, texts), choice, str(path))
     hint = (
         "Run the program with XLA_FLAGS=--xla_dump_to=FOLDER, with the compilation cache off, and give that."
     )

@@ -2,99 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import Any
 
-from hlotool.inputs import events
+from hlotool.inputs import events, schemas
 from hlotool.inputs.events import Core, Event, Profile
 from hlotool.inputs.machine import chip_of_device_type
-from hlotool.inputs.wire import Message, WireError
-
-# Field numbers, from tsl/profiler/protobuf/xplane.proto.
-_SPACE_PLANES = 1
-_PLANE_NAME, _PLANE_LINES, _PLANE_EVENT_METADATA, _PLANE_STAT_METADATA, _PLANE_STATS = 2, 3, 4, 5, 6
-_LINE_NAME, _LINE_TIMESTAMP_NS, _LINE_EVENTS = 2, 3, 4
-_EVENT_METADATA_ID, _EVENT_OFFSET_PS, _EVENT_DURATION_PS = 1, 2, 3
-_METADATA_NAME, _METADATA_DISPLAY_NAME, _METADATA_STATS = 2, 4, 5
-_STAT_METADATA_ID, _STAT_UNSIGNED, _STAT_SIGNED, _STAT_TEXT, _STAT_BYTES, _STAT_REFERENCE = 1, 3, 4, 5, 6, 7
-_MAP_KEY, _MAP_VALUE = 1, 2
-
-# Far more than a profile has planes or a module has computations. It stops junk that happens to parse.
-_MOST_TOP_FIELDS = 1_000_000
 
 
-def is_profile(data: bytes) -> bool:
-    planes = Message(data, _MOST_TOP_FIELDS).blobs(_SPACE_PLANES)
-    try:
-        return any(Message(plane).text(_PLANE_NAME).startswith(("/device:", "/host:")) for plane in planes)
-    except WireError:
-        return False
+def read_xplane(data: bytes, source: str, *, with_events: bool = True) -> Profile | None:
+    """None if the bytes are no whole profile."""
+    space = schemas.read_message("tensorflow.profiler.XSpace", data)
+    if space is None or not any(plane.name.startswith(("/device:", "/host:")) for plane in space.planes):
+        return None
+    planes = [(n, plane) for plane in space.planes if (n := events.core_number(plane.name)) is not None]
+    stats = {name: value for _, plane in reversed(planes) for name, value in _stats(plane, plane).items()}
+    return Profile(
+        source,
+        cores=[_core(number, plane) for number, plane in planes if with_events],
+        chip=chip_of_device_type(str(stats.get("device_type_string", ""))),
+        megacore=bool(stats["has_megacore"]) if "has_megacore" in stats else None,
+        hlo_protos={
+            program.name: value
+            for plane in space.planes
+            if plane.name == "/host:metadata"
+            for _, program in sorted(plane.event_metadata.items())
+            for name, value in _stats(program, plane).items()
+            if name.lower() in ("hlo proto", "hlo_proto") and isinstance(value, bytes)
+        },
+    )
 
 
-def read_xplane(data: bytes, source: str) -> Profile:
-    cores = [_core(number, plane) for number, plane in _core_planes(data)]
-    first = next((plane for _, plane in _core_planes(data)), None)
-    stat = _stats(first).get("has_megacore") if first else None
-    megacore = bool(stat.integer(_STAT_SIGNED) or stat.integer(_STAT_UNSIGNED)) if stat else None
-    return Profile(source, cores, chip(data), megacore, hlo_protos(data))
-
-
-def chip(data: bytes) -> str | None:
-    for _, plane in _core_planes(data):
-        if stat := _stats(plane).get("device_type_string"):
-            text = stat.text(_STAT_TEXT) or _stat_names(plane).get(stat.integer(_STAT_REFERENCE), "")
-            return chip_of_device_type(text)
-    return None
-
-
-def hlo_protos(data: bytes) -> dict[str, memoryview]:
-    """Each program's HloProto, by a name such as `jit_step(123)`."""
-    protos = {}
-    for plane in Message(data).messages(_SPACE_PLANES):
-        if plane.text(_PLANE_NAME) != "/host:metadata":
-            continue
-        names = _stat_names(plane)
-        for _, program in _entries(plane, _PLANE_EVENT_METADATA):
-            for stat in program.messages(_METADATA_STATS):
-                if names.get(stat.integer(_STAT_METADATA_ID), "").lower() in ("hlo proto", "hlo_proto"):
-                    protos[program.text(_METADATA_NAME)] = stat.blob(_STAT_BYTES)
-    return protos
-
-
-def _core_planes(data: bytes) -> Iterator[tuple[int, Message]]:
-    for plane in Message(data).messages(_SPACE_PLANES):
-        if (number := events.core_number(plane.text(_PLANE_NAME))) is not None:
-            yield number, plane
-
-
-def _core(number: int, plane: Message) -> Core:
+def _core(number: int, plane: Any) -> Core:
     labels = {
-        key: events.name_and_text(metadata.text(_METADATA_NAME), metadata.text(_METADATA_DISPLAY_NAME))
-        for key, metadata in _entries(plane, _PLANE_EVENT_METADATA)
+        key: events.name_and_text(metadata.name, metadata.display_name)
+        for key, metadata in plane.event_metadata.items()
     }
     core = Core(number)
-    for line in plane.messages(_PLANE_LINES):
-        if (name := line.text(_LINE_NAME)) not in events.LINES:
-            continue
-        origin_ps = line.integer(_LINE_TIMESTAMP_NS) * 1000
-        core.lines.setdefault(name, []).extend(
-            Event(
-                origin_ps + event.integer(_EVENT_OFFSET_PS),
-                event.integer(_EVENT_DURATION_PS),
-                *labels.get(event.integer(_EVENT_METADATA_ID), ("unnamed", "")),
+    for line in plane.lines:
+        if line.name in events.LINES:
+            origin_ps = line.timestamp_ns * 1000
+            core.lines.setdefault(line.name, []).extend(
+                Event(origin_ps + e.offset_ps, e.duration_ps, *labels.get(e.metadata_id, ("unnamed", "")))
+                for e in line.events
             )
-            for event in line.messages(_LINE_EVENTS)
-        )
     return core
 
 
-def _entries(plane: Message, field: int) -> Iterator[tuple[int, Message]]:
-    return ((entry.integer(_MAP_KEY), Message(entry.blob(_MAP_VALUE))) for entry in plane.messages(field))
-
-
-def _stat_names(plane: Message) -> dict[int, str]:
-    return {key: metadata.text(_METADATA_NAME) for key, metadata in _entries(plane, _PLANE_STAT_METADATA)}
-
-
-def _stats(plane: Message) -> dict[str, Message]:
-    names = _stat_names(plane)
-    return {names.get(stat.integer(_STAT_METADATA_ID), ""): stat for stat in plane.messages(_PLANE_STATS)}
+def _stats(owner: Any, plane: Any) -> dict[str, Any]:
+    """The plane holds the names of stats, and the strings that they refer to."""
+    stats = {}
+    for stat in owner.stats:
+        kind = stat.WhichOneof("value") or "int64_value"
+        value = plane.stat_metadata[stat.ref_value].name if kind == "ref_value" else getattr(stat, kind)
+        stats[plane.stat_metadata[stat.metadata_id].name] = value
+    return stats

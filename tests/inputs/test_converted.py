@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hlotool
+from hlotool.inputs import schemas
 
 TPU_STAGE = "dump_tpu/module_0000.jit_tiny.cl_933746096.after_codegen"
 
@@ -46,6 +47,11 @@ def test_a_proto_keeps_its_device_count_and_large_constants():
     module = hlotool.parse(proto)
     assert module.num_partitions == 8
     assert "2304, 2401" in str(module)
+    # The schema that we ship has every field that this jaxlib writes.
+    message = schemas.read_message("xla.HloModuleProto", proto)
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    assert message.ByteSize() == size
 
 
 def test_protos_that_hold_no_whole_module(forms):

@@ -9,9 +9,11 @@ import hlotool
 from hlotool.inputs import machine
 
 
-def write(folder, name, *, lines=0):
+def write(folder, name, *, lines=0, size=1):
     """A module that records which file it is in."""
-    text = f'HloModule m\nENTRY e {{\n  ROOT a = f32[] parameter(0), metadata={{op_name="{name}"}}\n}}\n'
+    text = (
+        f'HloModule m\nENTRY e {{\n  ROOT a = f32[{size}] parameter(0), metadata={{op_name="{name}"}}\n}}\n'
+    )
     data = (text + "\n" * lines).encode()
     (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
 
@@ -22,12 +24,13 @@ def folder(tmp_path):
         "before_optimizations.txt",
         "0003.spmd.after_dce.before_spmd-partitioning.txt",
         "0004.spmd.after_spmd-partitioning.before_inliner.txt",
+        "0005.copy-insertion.after_adding_special-case_copies.txt",
         "after_optimizations.txt",
         "after_optimizations_before_buffer_assignment.txt",
     ):
-        write(tmp_path, f"module_0012.jit_step.cl_1.{stage}", lines=1000)
+        write(tmp_path, f"module_0012.jit_step.cl_1.{stage}", size=1000)
     write(tmp_path, "module_0012.jit_step.cl_1.after_optimizations-buffer-assignment.txt", lines=9000)
-    write(tmp_path, "1700000000.module_0020.IrToHlo.1234.before_optimizations.txt", lines=5000)
+    write(tmp_path, "1700000000.module_0020.IrToHlo.1234.before_optimizations.txt", lines=5000, size=2)
     write(tmp_path, "1700000000.module_0020.IrToHlo.1234.sm_9.0_gpu_after_optimizations.txt.gz")
     write(tmp_path, "module_0000.jit_step_init.0001.a.after_b.before_c.txt")
     write(tmp_path, "module_0000.jit_step_init.0010.a.after_c.before_d.txt")
@@ -55,7 +58,8 @@ def test_which_file_is_taken(folder, choice, file):
 def test_the_choice_is_told(folder):
     note = hlotool.load(folder).notes[0]
     assert (
-        "after_optimizations, the final stage of the largest of the folder's 3 modules: 12 (jit_step)" in note
+        "after_optimizations, the final stage of the one with the most work of the folder's 3 modules: 12 (jit_step)"
+        in note
     )
 
 
@@ -65,6 +69,32 @@ def test_the_choice_is_told(folder):
 def test_a_wrong_choice_lists_the_right_ones(folder, choice, offer):
     with pytest.raises(hlotool.HloError, match=offer):
         hlotool.load(folder, module=choice)
+
+
+def test_the_step_is_taken_and_not_its_longer_initialisation(tmp_path):
+    import jax
+
+    def init(key):
+        return jax.random.normal(key, (256, 256))
+
+    def step(w, x):
+        return jax.numpy.tanh(x @ w)
+
+    options = {"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": ".*"}
+    jax.jit(init).lower(jax.random.key(0)).compile(options)
+    jax.jit(step).lower(*(jax.ShapeDtypeStruct((n, 256), "float32") for n in (256, 1))).compile(options)
+    assert "jit_init" in max(tmp_path.glob("*after_optimizations.txt"), key=lambda f: f.stat().st_size).name
+    module = hlotool.load(tmp_path)
+    assert module.source.endswith("jit_step.cpu_after_optimizations.txt")
+    assert "folder's 2 modules" in module.notes[0]
+
+
+def test_a_loop_counts_for_each_of_its_trips(tmp_path, faults):
+    looped = (faults / "scan_counted_once.pre.hlo").read_text()  # 12 matmuls of 2**26 products
+    once = "HloModule once\nENTRY e {\n  a = f32[512,512] parameter(0)\n  ROOT d = f32[512,512] dot(a, a), lhs_contracting_dims={1}, rhs_contracting_dims={0}\n}"
+    (tmp_path / "looped.hlo").write_text(looped)
+    (tmp_path / "once.hlo").write_text(once + "\n" * 9000)
+    assert hlotool.load(tmp_path).source.endswith("looped.hlo")
 
 
 def test_a_real_tpu_folder(forms):

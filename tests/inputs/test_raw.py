@@ -60,6 +60,7 @@ def test_standard_input(monkeypatch):
             (b"// nothing\n", "empty but for comments"),
             (b"Dear all,\n", "found no HLO"),
             (JUNK, "binary data, not HLO"),
+            (TEXT.encode("utf-16")[:-1], "text is cut short"),
             (b"\n" + JUNK, "cut short or damaged"),
             (gzip.compress(TEXT.encode())[:-12], "gzip data is cut short"),
             (lzma.compress(TEXT.encode())[:-12], "xz data is cut short"),

@@ -101,7 +101,7 @@ def _choose_program(
 
 def _embedded_module(profile: Profile, program: MeasuredProgram) -> Module | None:
     proto = profile.hlo_protos.get(program.label)
-    return module_of(modules_in_proto(bytes(proto), profile.source)[0].read()) if proto else None
+    return module_of(modules_in_proto(proto, profile.source)[0].read()) if proto else None
 
 
 def _waits(op: MeasuredOp) -> bool:
