@@ -12,7 +12,7 @@ from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.late_binding import with_operands_bound
-from hlotool.hlo.stages import stage
+from hlotool.hlo.stages import other_backend, stage
 
 
 def estimate_once_compiled(module: Module, cost: CostModel, *, as_is: bool = False) -> Estimate:
@@ -20,7 +20,7 @@ def estimate_once_compiled(module: Module, cost: CostModel, *, as_is: bool = Fal
     with gc_paused():
         timed = with_operands_bound(module)
         assumed: list[str] = []
-        is_final = module.is_scheduled and "scheduler" not in module.hints
+        is_final = module.is_scheduled and "scheduler" not in module.hints and not other_backend(module)
         if not is_final or cost.machine.collectives != "as-compiled":
             from hlotool.compiler.stages import predict
 

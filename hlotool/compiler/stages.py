@@ -9,10 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hlotool.compiler import cleanup, fusion, narrowing, offloading, scheduling, whole_reductions
+from hlotool.compiler import (
+    cleanup,
+    fusion,
+    narrowing,
+    offloading,
+    other_backends,
+    scheduling,
+    whole_reductions,
+)
 from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module, opcodes
+from hlotool.hlo.stages import other_backend
 from hlotool.rewrite.base import PassContext
 
 
@@ -44,7 +53,12 @@ def predict(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
     """The module to time, and sentences on what was assumed. The argument is left as it is."""
     result, assumed = partitioned(module)
     stages: list[Stage] = []
-    if not as_is and not result.is_scheduled:
+    backend = other_backend(result)
+    if backend and as_is:
+        assumed.append(f"The module was compiled for a {backend}, and is timed as that compiler left it.")
+    elif backend:
+        stages += (Stage(other_backends.run), *STAGES)
+    elif not as_is and not result.is_scheduled:
         stages += STAGES
         assumed.append(_NOT_COMPILED)
     elif not as_is and "scheduler" in result.hints:

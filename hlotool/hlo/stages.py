@@ -18,11 +18,14 @@ Stage = Literal["lowered", "partitioned", "compiled"]
 _TILE_ASSIGNMENT = re.compile(r"devices=\[([\d,]{1,200})\]")
 _MESH = re.compile(r"(?:sdy\.)?mesh<?\[([^\]]*)\]")
 _MESH_AXIS_SIZE = re.compile(r"=\s*(\d{1,9})")
+_GPU_MARKS = ("__cublas", "__cudnn", "__triton", "operation_queue_id")
+_XLA_FUSION_NAME = re.compile(r"wrapped_|[\w-]+_fusion\b")
 _PARTITIONER_CALLS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.")
 
 
 def stage(module: Module) -> Stage:
-    if module.is_scheduled and "scheduler" not in module.hints:  # hlotool's own schedule leaves that hint
+    # hlotool's own schedule leaves that hint.
+    if module.is_scheduled and "scheduler" not in module.hints and not other_backend(module):
         return "compiled"
     if needs_partitioning(module):
         return "lowered"
@@ -30,6 +33,27 @@ def stage(module: Module) -> Stage:
     if any(leaf.layout and leaf.layout.tiles for f in module.find("fusion") for leaf in f.shape.leaves()):
         return "compiled"
     return "partitioned" if device_count(module) > 1 or "partitioner" in module.hints else "lowered"
+
+
+def other_backend(module: Module) -> Literal["CPU", "GPU"] | None:
+    """What it was compiled for, if not a TPU, whose compiler gives every array a tiled layout."""
+    signature = module.attrs.get("entry_computation_layout", "")
+    if not module.is_scheduled or "scheduler" in module.hints or "T(" in signature:
+        return None
+    calls = module.find("fusion", "custom-call")
+    if any(leaf.layout and leaf.layout.tiles for call in calls for leaf in call.shape.leaves()):
+        return None
+    if any(call.mentions(mark) for call in calls for mark in _GPU_MARKS):
+        return "GPU"
+    # A module that was written or scheduled by hand has no tiles either, so it takes a sign of XLA's.
+    names = [call.name for call in calls if signature and _XLA_FUSION_NAME.match(call.name)]
+    if any(name.startswith(("loop_", "input_")) for name in names):
+        return "GPU"
+    is_jax_without_fusions = "allow_spmd_sharding_propagation_to_output" in module.attrs and not (
+        module.hints or module.find("fusion", *opcodes.ELEMENTWISE)
+    )
+    has_cpu_config = any(call.mentions("outer_dimension_partitions") for call in calls)
+    return "CPU" if names or has_cpu_config or is_jax_without_fusions else None
 
 
 def needs_partitioning(module: Module) -> bool:

@@ -88,7 +88,7 @@ def holding_hlo(files: list[Path]) -> list[Path]:
 
 
 def read_dump_folder(files: list[Path], folder: Path, choice: str | None, read: ReadFile) -> Dump | None:
-    """The final stage of the module with the most work, or what `choice` names. None if XLA wrote none of `files`."""
+    """The final stage of the module with the most work, or of `choice`. None if XLA wrote no such file."""
     modules = _modules(files)
     if not modules:
         return None
@@ -183,8 +183,9 @@ def _what_was_taken(chosen: Candidate, everything: list[Candidate], choice: str 
     if len(everything) == 1:
         return f"Took {chosen.stage}, the final stage of the folder's module {chosen.label}."
     return (
-        f"Took {chosen.stage}, the final stage of the one with the most work of the folder's {len(everything)} modules: "
-        f"{listing(everything, most=3)}. --module NAME, NUMBER or NAME:STAGE chooses another."
+        f"Took {chosen.stage}, the final stage of the one with the most work of the folder's "
+        f"{len(everything)} modules: {listing(everything, most=3)}. "
+        "--module NAME, NUMBER or NAME:STAGE chooses another."
     )
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.inputs import converted, schemas, xplane
@@ -14,7 +16,7 @@ from hlotool.inputs.events import Profile
 from hlotool.inputs.raw import FORMS_HINT
 
 # The messages that XLA writes, and where each has its module.
-_MODULE_IN = {
+_MODULE_IN: dict[str, Callable[[Any], Any]] = {
     "xla.HloProto": attrgetter("hlo_module"),
     "xla.HloModuleProto": lambda module: module,
     "xla.HloSnapshot": attrgetter("hlo.hlo_module"),
