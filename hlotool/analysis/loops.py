@@ -1,281 +1,170 @@
-"""Trip counts, derived from a loop's condition, start and step."""
+"""Trip counts, found by running the scalars that a loop's condition depends on."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable
 
 from hlotool.analysis import counters
-from hlotool.analysis.callers import Callers, control_callers
-from hlotool.hlo.attributes import constant_values
-from hlotool.hlo.instruction import Instruction
+from hlotool.analysis.counters import Counter, Unknown
+from hlotool.analysis.values import COPIES, Value, ValueFlow, local_origin
+from hlotool.hlo import Instruction, Module
 from hlotool.hlo.limits import MAX_TRIPS
-from hlotool.hlo.module import Module
-from hlotool.hlo.shape import dtype_bits
 
 _Path = tuple[int, ...]
-_Callers = tuple[Instruction, ...]
+_Calls = tuple[Instruction, ...]  # the calls and fusions that were entered on the way to a value
+_State = dict[_Path, Counter]
+_Formula = Callable[[_State], Counter]
 
-_PASSES_VALUE_ON = frozenset(
-    {"bitcast", "broadcast", "convert", "copy", "copy-done", "opt-barrier", "reshape"}
-)
-_MIRRORED = {"GT": "LT", "GE": "LE"}
-_NEGATED = {"LT": "GE", "GE": "LT", "GT": "LE", "LE": "GT", "EQ": "NE", "NE": "EQ"}
-_LARGEST_EXACT = {"bf16": 1 << 8, "f16": 1 << 11, "f32": 1 << 24, "f64": 1 << 53}
+_SAME_SCALAR = COPIES | {"broadcast", "reshape"}
 _MOST_HOPS = 100_000  # computations that call another twice double the path at each level
 _MOST_STEPS = 2000  # of arithmetic followed for one loop; a counter takes a handful
 _MOST_DEPTH = 100
-_MOST_OPERATIONS_RUN = 200_000  # about a tenth of a second, and 10,000 trips of a 64-bit counter
-
-
-@dataclass(frozen=True)
-class _Linear:
-    """`offset` plus multiples of elements of the computation's parameters, each named by its path."""
-
-    offset: int = 0
-    terms: tuple[tuple[_Path, int], ...] = ()
-
-    def plus(self, other: _Linear, factor: int = 1) -> _Linear:
-        terms = dict(self.terms)
-        for path, scale in other.terms:
-            terms[path] = terms.get(path, 0) + factor * scale
-        return _Linear(self.offset + factor * other.offset, tuple(t for t in sorted(terms.items()) if t[1]))
-
-
-class _Unknown(Exception):
-    pass
+_MOST_OPERATIONS_RUN = 200_000  # a few tenths of a second
 
 
 class TripCounts:
     """How often each loop of a module runs its body."""
 
     def __init__(self, module: Module) -> None:
-        self._module = module
-        self._run: dict[Instruction, int | None] = {}
-        self._steps = 0
+        self._flow = ValueFlow(module)
+        self._unknown: set[Instruction] = set()
+        self._unchanged: dict[Value, bool] = {}
+        self._steps = self._operations = 0
 
     def of(self, loop: Instruction) -> int | None:
-        """None where the count depends on data, or the loop never ends."""
+        """None where the count depends on data or on how floats are rounded, or the loop never ends."""
         recorded = loop.backend_config.get("known_trip_count")
         if isinstance(recorded, dict) and re.fullmatch("[0-9]{1,19}", str(recorded.get("n", 0))):
             return int(recorded.get("n", 0))
-        if loop not in self._run:
-            self._steps = 0
-            try:
-                trips = self._derive(loop, 0)
-                return trips if trips < MAX_TRIPS else None
-            except _Unknown:
-                self._run[loop] = self._by_running(loop)
-        return self._run[loop]
-
-    def _by_running(self, loop: Instruction) -> int | None:
-        """For a counter that doubles, say, or that the TPU compiler has split into two 32-bit halves."""
-        self._steps = 0
-        used: list[_Path] = []
-        following: dict[_Path, counters.Value] = {}
-        try:
-            goes_on = self._function(loop.callee("condition").root, (), (), used, 0)
-            for path in used:  # which grows
-                following[path] = self._function(loop.callee("body").root, path, (), used, 0)
-            operations = self._steps
-            state = {path: self._constant(loop.operands[0], path, 0) for path in used}
-        except _Unknown:
+        if loop in self._unknown:
             return None
-        for trips in range(_MOST_OPERATIONS_RUN // operations):
-            if not goes_on(state):
-                return trips
-            before, state = state, {path: value(state) for path, value in following.items()}
-            if state == before:
-                break
-        return None
+        # A count isn't remembered, since a pass may peel a trip off its loop.
+        self._steps, self._operations, self._unchanged = 0, 0, {}
+        try:
+            return self._count(loop)
+        except Unknown:
+            self._unknown.add(loop)
+            return None
 
-    def _function(
-        self, value: Instruction, path: _Path, callers: _Callers, used: list[_Path], depth: int
-    ) -> counters.Value:
-        """Adds to `used` the elements of the loop's state that the value depends on."""
-        self._count_step(depth)
-        source, path, callers = _origin(value, path, callers, _PASSES_VALUE_ON - {"convert"})
-        if source.opcode == "parameter":
+    def _count(self, loop: Instruction) -> int:
+        def first(paths: Iterable[_Path]) -> _State:
+            return {path: self._constant(Value(loop.operands[0], path), 0) for path in paths}
+
+        used: list[_Path] = []
+        goes_on = self._formula(Value(loop.callee("condition").root), (), used, 0)
+        if not goes_on(first(used)).now:
+            return 0  # whatever the body would do
+        following = self._body(loop, used, 0)
+        return self._run(goes_on, following, first(used))[0]
+
+    def _body(self, loop: Instruction, used: list[_Path], depth: int) -> dict[_Path, _Formula]:
+        root = loop.callee("body").root
+        return {path: self._formula(Value(root, path), (), used, depth) for path in used}  # `used` grows
+
+    def _run(self, goes_on: _Formula, following: dict[_Path, _Formula], state: _State) -> tuple[int, _State]:
+        """The trips and the last state. Where a trip adds what the one before it added, it leaps ahead."""
+        trips, seen = 0, set()
+        while (test := goes_on(state)).now:
+            self._operations += self._steps
+            pairs = {path: (state[path], formula(state)) for path, formula in following.items()}
+            if all((new.now, new.step) == (old.now + old.step, old.step) for old, new in pairs.values()):
+                leap = int(min([MAX_TRIPS, test.lasts, *(new.lasts for _, new in pairs.values())]))
+                state = {path: Counter(old.now + leap * old.step, old.step) for path, old in state.items()}
+            else:
+                breaks_stride = any(old.step not in (0, new.now - old.now) for old, new in pairs.values())
+                if breaks_stride and trips > _MOST_OPERATIONS_RUN:
+                    raise Unknown  # a counter that overflows after so long wasn't meant to
+                leap = 1
+                state = {path: Counter(new.now, new.now - old.now) for path, (old, new) in pairs.items()}
+            trips += leap
+            reached = tuple(state.values())
+            if trips >= MAX_TRIPS or self._operations > _MOST_OPERATIONS_RUN or reached in seen:
+                raise Unknown
+            seen.add(reached)
+        return trips, state
+
+    def _formula(self, value: Value, calls: _Calls, used: list[_Path] | None, depth: int) -> _Formula:
+        """A scalar as a function of the loop's state, whose elements it adds to `used`. None: of nothing."""
+        self._steps += 1
+        if self._steps > _MOST_STEPS or depth > _MOST_DEPTH:
+            raise Unknown
+        (source, path), calls = self._origin(value, calls)
+        if source.opcode == "parameter" and used is not None:
             if path not in used:
                 used.append(path)
             return lambda state: state[path]
-        if counters.is_integer_scalar(source) and (values := constant_values(source)):
-            return lambda state: int(values[0])
+        if source.opcode == "while":
+            return self._left_by(Value(source, path), calls, used, depth + 1)
+        if source.opcode == "parameter":
+            argument = self._argument(Value(source, path), depth + 1)
+            return lambda state: argument
+        if source.opcode == "constant":
+            literal = counters.literal(source)
+            return lambda state: literal
         apply = counters.operation(source)
-        if apply is None:
-            raise _Unknown
-        operands = [self._function(operand, (), callers, used, depth + 1) for operand in source.operands]
+        if source.opcode == "compare" and counters.is_integer(source.operands[0]):
+            lhs, rhs = (self._origin(Value(side), calls) for side in source.operands)
+            if lhs == rhs:  # an integer compares with itself alike whatever it is
+                return lambda state: apply(Counter(0), Counter(0))
+        operands = [self._formula(Value(operand), calls, used, depth + 1) for operand in source.operands]
         return lambda state: apply(*[operand(state) for operand in operands])
 
-    def _derive(self, loop: Instruction, depth: int) -> int:
-        test, path, _ = _origin(loop.callee("condition").root, (), ())
-        if test.opcode != "parameter":
-            return self._first_failure(loop, loop.callee("condition").root, (), (), depth)
-        # The state carries the answer, which the body works out for the next trip.
-        if not self._is_true(loop.operands[0], path, depth):
-            return 0
-        return 1 + self._first_failure(loop, loop.callee("body").root, path, (), depth)
+    def _left_by(self, element: Value, calls: _Calls, used: list[_Path] | None, depth: int) -> _Formula:
+        """What another loop leaves in an element of its state."""
+        loop, inner = element.instruction, [element.path]
+        goes_on = self._formula(Value(loop.callee("condition").root), (), inner, depth)
+        following = self._body(loop, inner, depth)
+        given = {path: self._formula(Value(loop.operands[0], path), calls, used, depth) for path in inner}
 
-    def _is_true(self, instruction: Instruction, path: _Path, depth: int) -> bool:
-        test, _, callers = _origin(instruction, path, ())
-        if test.opcode != "compare" or callers:
-            return bool(self._constant(instruction, path, depth))
-        lhs, rhs = (self._constant(side, (), depth) for side in test.operands)
-        return _solve(test.attr("direction") or "", lhs - rhs, 0) != 0
+        def left(state: _State) -> Counter:
+            first = {path: formula(state) for path, formula in given.items()}
+            _, last = self._run(goes_on, following, {path: Counter(x.now) for path, x in first.items()})
+            return Counter(last[element.path].now, 0, min(1 if x.step else x.lasts for x in first.values()))
 
-    def _first_failure(
-        self, loop: Instruction, value: Instruction, path: _Path, callers: _Callers, depth: int
-    ) -> int:
-        """After how many trips a test of the loop's state is first false."""
-        self._count_step(depth)
-        test, _, callers = _origin(value, path, callers)
-        if constant_values(test) == [0]:
-            return 0
-        if test.opcode == "and":
-            return min(self._first_failure(loop, side, (), callers, depth + 1) for side in test.operands)
-        direction = test.attr("direction") or ""
-        if test.opcode == "not":
-            test, _, callers = _origin(test.operands[0], (), callers)
-            direction = _NEGATED.get(test.attr("direction") or "", "")
-        if test.opcode != "compare":
-            raise _Unknown
-        lhs, rhs = (self._linear(side, (), callers, depth) for side in test.operands)
-        # A value compares with itself alike whatever it is.
-        sides = [(0, 0) if lhs == rhs else self._progression(loop, side, depth) for side in (lhs, rhs)]
-        (left, left_step), (right, right_step) = sides
-        trips = _solve(direction, left - right, left_step - right_step)
-        if trips is None:
-            raise _Unknown
-        dtype = test.operands[0].shape.dtype
-        if not all(_holds(dtype, start + n * step) for start, step in sides for n in (0, trips)):
-            raise _Unknown  # the counter wraps around, or stalls, before the test fails
-        return trips
+        return left
 
-    def _progression(self, loop: Instruction, value: _Linear, depth: int) -> tuple[int, int]:
-        """A function of the state before the first trip, and what each trip adds to it."""
-        start, step = value.offset, 0
-        for path, scale in value.terms:
-            start += scale * self._constant(loop.operands[0], path[1:], depth)
-            step += scale * self._stride(loop, path, depth)
-        return start, step
+    def _constant(self, value: Value, depth: int) -> Counter:
+        return self._formula(value, (), None, depth)({})
 
-    def _stride(self, loop: Instruction, path: _Path, depth: int) -> int:
-        """What each trip adds to an element of the state."""
-        following = self._linear(loop.callee("body").root, path[1:], (), depth + 1)
-        change = following.plus(_Linear(0, ((path, 1),)), -1)
-        stride = change.offset
-        for other, scale in change.terms:
-            if other == path:
-                raise _Unknown
-            stride += scale * self._invariant(loop, other, depth + 1)
-        return stride
-
-    def _invariant(self, loop: Instruction, path: _Path, depth: int) -> int:
-        if self._stride(loop, path, depth + 1):
-            raise _Unknown
-        return self._constant(loop.operands[0], path[1:], depth + 1)
-
-    def _constant(self, instruction: Instruction, path: _Path, depth: int) -> int:
-        """A value that is the same on every run, looking out through enclosing loops and calls."""
-        value = self._linear(instruction, path, (), depth + 1)
-        total = value.offset
-        for parameter, scale in value.terms:
-            callers = self._callers.get(instruction.computation, ())
-            given = {self._argument(caller, parameter, depth + 1) for caller in callers}
-            if len(given) != 1:
-                raise _Unknown
-            total += scale * given.pop()
-        return total
-
-    def _argument(self, caller: Instruction, path: _Path, depth: int) -> int:
-        if caller.opcode == "while":
-            return self._invariant(caller, path, depth)
-        if caller.opcode == "call":
-            return self._constant(caller.operands[path[0]], path[1:], depth)
-        given = {self._constant(argument, path[1:], depth) for argument in caller.operands[1:]}
+    def _argument(self, parameter: Value, depth: int) -> Counter:
+        """What every enclosing call, branch or trip gives it."""
+        given = set()
+        for source in self._flow.sources(parameter):
+            caller = source.instruction
+            is_own_loop = caller.opcode == "while" and parameter.instruction.computation in caller.callees
+            if is_own_loop and not self._is_unchanged(source):
+                raise Unknown
+            given.add(self._constant(source, depth))
         if len(given) != 1:
-            raise _Unknown
+            raise Unknown
         return given.pop()
 
-    def _count_step(self, depth: int) -> None:
-        self._steps += 1
-        if self._steps > _MOST_STEPS or depth > _MOST_DEPTH:
-            raise _Unknown
+    def _origin(self, value: Value, calls: _Calls) -> tuple[Value, _Calls]:
+        """Back through tuples, copies, fusions, calls, and loops that leave it as it is."""
+        for _ in range(_MOST_HOPS):
+            source, path = value = local_origin(value, _SAME_SCALAR)
+            if source.opcode in ("fusion", "call"):
+                value, calls = Value(source.callees[0].root, path), (*calls, source)
+            elif source.opcode == "parameter" and calls:
+                value, calls = Value(calls[-1].operands[source.parameter_number], path), calls[:-1]
+            elif self._passes_on(value):
+                value = Value(source.operands[0], path)
+            else:
+                return value, calls
+        raise Unknown
 
-    def _linear(self, instruction: Instruction, path: _Path, callers: _Callers, depth: int) -> _Linear:
-        self._count_step(depth)
-        source, path, callers = _origin(instruction, path, callers)
-        if source.opcode == "parameter":
-            return _Linear(0, (((source.parameter_number, *path), 1),))
-        if source.opcode == "while":
-            if callers:
-                raise _Unknown
-            stride = self._stride(source, (0, *path), depth + 1)
-            gained = stride and stride * self._derive(source, depth + 1)
-            return self._linear(source.operands[0], path, (), depth + 1).plus(_Linear(gained))
-        if source.opcode == "negate":
-            return _Linear().plus(self._linear(source.operands[0], (), callers, depth + 1), -1)
-        if source.opcode in ("add", "subtract", "multiply"):
-            a, b = (self._linear(operand, (), callers, depth + 1) for operand in source.operands)
-            if source.opcode != "multiply":
-                return a.plus(b, 1 if source.opcode == "add" else -1)
-            if not (a.terms and b.terms):
-                return _Linear().plus(b, a.offset) if b.terms else _Linear().plus(a, b.offset)
-        values = constant_values(source) if source.shape.element_count == 1 else None
-        if not values or not float(values[0]).is_integer():
-            raise _Unknown
-        return _Linear(int(values[0]))
+    def _passes_on(self, value: Value) -> bool:
+        op = value.instruction
+        if op.opcode in ("bitcast", "convert"):
+            return op.shape.dtype == op.operands[0].shape.dtype
+        if op.opcode == "custom-call":
+            return op.string("custom_call_target") == "Sharding"
+        return op.opcode == "while" and self._is_unchanged(value)
 
-    @cached_property
-    def _callers(self) -> Callers:
-        return control_callers(self._module)
-
-
-def _origin(
-    value: Instruction, path: _Path, callers: _Callers, through: frozenset[str] = _PASSES_VALUE_ON
-) -> tuple[Instruction, _Path, _Callers]:
-    """Follows element `path` of a value back through tuples, copies, fusions and calls."""
-    for _ in range(_MOST_HOPS):
-        opcode = value.opcode
-        if opcode == "get-tuple-element":
-            value, path = value.operands[0], (value.integer("index"), *path)
-        elif opcode == "tuple" and path:
-            value, path = value.operands[path[0]], path[1:]
-        elif opcode in through or opcode == "copy-start":
-            value = value.operands[0]
-        elif opcode in ("fusion", "call"):
-            value, callers = value.callees[0].root, (*callers, value)
-        elif opcode == "parameter" and callers:
-            value, callers = callers[-1].operands[value.parameter_number], callers[:-1]
-        elif opcode == "custom-call" and value.string("custom_call_target") == "Sharding":
-            value = value.operands[0]
-        else:
-            return value, path, callers
-    raise _Unknown
-
-
-def _solve(direction: str, gap: int, step: int) -> int | None:
-    """The first n at which `gap + n * step` fails the comparison with zero."""
-    if direction in ("GT", "GE"):
-        return _solve(_MIRRORED[direction], -gap, -step)
-    if direction == "LE":
-        return _solve("LT", gap - 1, step)
-    if direction == "LT":
-        return 0 if gap >= 0 else -(gap // step) if step > 0 else None
-    if direction == "EQ":
-        return 0 if gap else 1 if step else None
-    if direction == "NE" and not gap:
-        return 0
-    if direction == "NE" and step and gap % step == 0 and gap // step < 0:
-        return -gap // step
-    return None
-
-
-def _holds(dtype: str, value: int) -> bool:
-    bits = dtype_bits(dtype)
-    if dtype.startswith("u"):
-        return 0 <= value < 1 << bits
-    if dtype.startswith("s"):
-        return -(1 << bits) <= 2 * value < 1 << bits
-    return abs(value) <= _LARGEST_EXACT.get(dtype, 1)
+    def _is_unchanged(self, element: Value) -> bool:
+        if element not in self._unchanged:
+            body = element.instruction.callee("body")
+            last, _ = self._origin(Value(body.root, element.path), ())
+            self._unchanged[element] = last == Value(body.parameters[0], element.path)
+        return self._unchanged[element]

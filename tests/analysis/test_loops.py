@@ -1,6 +1,8 @@
 import itertools
 import operator
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 from hlotool.analysis.loops import TripCounts
@@ -39,7 +41,7 @@ ENTRY e {{
 def trips(text):
     module = parse(text)
     verify(module)
-    return TripCounts(module).of(module.find("while")[0])
+    return TripCounts(module).of(module.find("while")[-1])
 
 
 @pytest.mark.parametrize("direction", ["LT", "LE", "GT", "GE", "NE", "EQ"])
@@ -155,3 +157,62 @@ def test_a_64_bit_counter_as_the_tpu_compiler_splits_it():
       ROOT w = {state} while(first), condition=cond, body=body
     }}"""
     assert trips(text) == 3 + 5
+
+
+def through(dtypes, value):
+    """HLO that converts an s32 to each type in turn, and back."""
+    for dtype in [*dtypes, "s32"]:
+        value = f"{dtype}[] convert({value})"
+    return value
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16", "f32", "s8", "u8", "s16", "u32", "s64", "pred"])
+@pytest.mark.parametrize("place", ["test", "bound", "start", "update"])
+def test_converts_round_and_wrap_as_numpy_does(dtype, place):
+    names = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32, "pred": np.bool_}
+    held = names.get(dtype) or np.dtype(f"{dtype[0].replace('s', 'i')}{int(dtype[1:]) // 8}")
+
+    def at(where, value):
+        return int(np.int32(value).astype(held).astype(np.int32)) if where == place else value
+
+    for start, limit, step in [(259, 260, 1), (100, 300, 1), (-5, 131, 7), (2040, 2061, 3), (0, 100, 9)]:
+        text = loop(start, "LT", limit, step)
+        old, new = {
+            "test": ("compare(i, n)", f"compare({through([dtype], 'i')}, n)"),
+            "bound": ("tuple(copied, limit)", f"tuple(copied, {through([dtype], 'limit')})"),
+            "start": ("copy(first)", f"copy({through([dtype], 'first')})"),
+            "update": ("tuple(next, n)", f"tuple({through([dtype], 'next')}, n)"),
+        }[place]
+        i, ran = at("start", start), 0
+        while at("test", i) < at("bound", limit) and ran < 1000:
+            i, ran = at("update", i + step), ran + 1
+        assert trips(text.replace(old, new)) == (ran if ran < 1000 else None), (start, limit, step)
+
+
+def test_a_counter_that_rounds_up_to_its_bound_runs_no_trip(faults):
+    assert trips((faults / "trials/bf16_counter.hlo").read_text()) == 0
+
+
+def test_a_long_loop_is_counted_through_a_convert_that_keeps_its_values():
+    text = loop(0, "LT", 10**7, 1).replace("compare(i, n)", f"compare({through(['f32', 'u32'], 'i')}, n)")
+    assert trips(text) == 10**7
+
+
+def test_rounding_that_xla_may_skip_leaves_the_count_unknown():
+    text = loop(259, "LT", 260, 1).replace("compare(i, n)", f"compare({through(['f32', 'bf16'], 'i')}, n)")
+    assert trips(text) is None
+
+
+def test_a_literal_is_rounded_to_its_type():
+    assert trips(loop(0, "LT", 257, 4).replace("s32", "bf16")) == 64  # the bound is 256
+
+
+def test_a_value_and_its_rounded_copy_are_not_the_same():
+    text = loop(0, "LT", 0, 1, bound="s32[] parameter({})")
+    assert trips(text.replace("compare(i, n)", f"compare(n, {through(['bf16'], 'n')})")) is None
+
+
+def test_an_inner_loop_may_advance_the_counter():
+    inner = loop(0, "LT", 0, 1).split("ENTRY")[0].replace("cond", "cond2").replace("body", "body2")
+    update = "get-tuple-element(while(tuple(i, add(i, step))), condition=cond2, body=body2), index=0"
+    assert trips(loop(0, "LT", 20, 3, update=update).replace("HloModule m\n", inner)) == 7
