@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlotool.hlo import Computation, Instruction, Module
-from hlotool.hlo.effects import Effects as Effects
+from hlotool.hlo.instruction import Effects as Effects
 
 HOST_MEMORY = 5
 

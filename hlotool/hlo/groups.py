@@ -70,7 +70,7 @@ def device_groups(collective: Instruction) -> Groups:
         counts = "replicas"
     elif collective.flag("use_global_device_ids"):
         counts = "devices"
-    elif kind in ("all-gather", "all-reduce", "reduce-scatter"):
+    elif kind in opcodes.HAS_GLOBAL_IDS:
         counts = "replicas, with all their partitions"
     else:
         counts = "partitions"
@@ -98,7 +98,7 @@ def _as_devices(groups: Groups, counts: str, replicas: int, partitions: int) -> 
     groups = groups or (tuple(range(replicas)),)
     if counts == "replicas":
         return tuple(tuple(r * partitions + p for r in group) for p in range(partitions) for group in groups)
-    return tuple(tuple(r * partitions + p for p in range(partitions) for r in group) for group in groups)
+    return tuple(tuple(r * partitions + p for r in group for p in range(partitions)) for group in groups)
 
 
 def groups_text(groups: Iterable[Iterable[int]]) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from hlotool.hlo import opcodes
-from hlotool.hlo.effects import Effects
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.shape import Shape, join_indexed
 from hlotool.hlo.syntax import NAME, SyntaxFault, early_attribute, scan_attributes, unquote
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from hlotool.hlo.computation import Computation
 
 _NAMES = re.compile(NAME)
+_ALWAYS_PURE = opcodes.NEVER_CALLS - opcodes.SIDE_EFFECTING - opcodes.COLLECTIVE
 
 
 class Instruction:
@@ -250,3 +250,25 @@ class Instruction:
 
     def __repr__(self) -> str:
         return f"<Instruction %{self.name} = {self.shape.bare} {self.opcode}>"
+
+
+class Effects:
+    """`Instruction.has_side_effect` for many instructions, looking at each computation once."""
+
+    def __init__(self) -> None:
+        self._computations: dict[Computation, bool] = {}
+
+    def of(self, instruction: Instruction) -> bool:
+        if instruction.opcode in _ALWAYS_PURE:
+            return False
+        opcode = opcodes.synchronous(instruction.opcode)
+        if opcode in opcodes.SIDE_EFFECTING or opcode not in opcodes.ROWS:  # which might do anything
+            return True
+        if instruction.flag("custom_call_has_side_effect") or instruction.flag("constrain_layout"):
+            return True
+        return any(map(self._within, instruction.callees))
+
+    def _within(self, computation: Computation) -> bool:
+        if computation not in self._computations:
+            self._computations[computation] = any(map(self.of, computation.instructions))
+        return self._computations[computation]

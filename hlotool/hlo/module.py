@@ -12,7 +12,6 @@ from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.limits import MAX_CALL_DEPTH, MAX_DEVICES, MAX_FUSED
 from hlotool.hlo.names import legal_name
-from hlotool.hlo.printer import module_text
 
 _NUMBER_SUFFIX = re.compile(r"\.\d+$")
 
@@ -190,14 +189,31 @@ class Module:
     def __deepcopy__(self, memo: dict[int, object]) -> Module:
         return self.copy()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # Pickled as text: following operands would recurse as deep as the longest chain.
-        from hlotool.hlo.parser import parse
-
-        return parse, (str(self), self.source), {"hints": self.hints, "notes": self.notes}
-
     def __str__(self) -> str:
-        return module_text(self)
+        """As XLA prints it but for the signatures, which only repeat the bodies."""
+        header = f"HloModule {self.name}{_attribute_text(self.attrs)}"
+        if self.hints:
+            # So that a rewritten dump still names its machine. The loader reads this line.
+            header += "\n// hlotool: " + " ".join(f"{key}={value}" for key, value in self.hints.items())
+        tables = [self.source_tables] if self.source_tables else []
+        computations = [_computation_text(computation) for computation in self.callees_first()]
+        return "\n\n".join([header, *tables, *computations]) + "\n"
 
     def __repr__(self) -> str:
         return f"<Module {self.name}, {len(self._computations)} computations>"
+
+
+def _computation_text(computation: Computation) -> str:
+    entry = "ENTRY " if computation is computation.module.entry else ""
+    root = computation.root
+    return "\n".join(
+        [
+            f"{entry}%{computation.name} {{",
+            *[f"  ROOT {i}" if i is root else f"  {i}" for i in computation.instructions],
+            f"}}{_attribute_text(computation.attrs)}",
+        ]
+    )
+
+
+def _attribute_text(attributes: dict[str, str]) -> str:
+    return "".join(f", {name}={value}" for name, value in attributes.items())

@@ -17,7 +17,7 @@ add                       2  elementwise
 add-dependency            2  free
 after-all                 0+ free
 all-gather                1+ collective global-ids same-for-group: dimensions
-all-reduce                1+ collective global-ids same-for-group reduces: to_apply
+all-reduce                1+ collective global-ids same-for-group reduces: to_apply mode
 all-to-all                1+ collective: dimensions
 and                       2  elementwise
 asin                      1  elementwise transcendental
@@ -52,7 +52,7 @@ cosine                    1  elementwise transcendental
 count-leading-zeros       1  elementwise
 custom-call               0+ : custom_call_target custom_call_has_side_effect called_computations to_apply
     api_version schedule literal operand_layout_constraints output_to_operand_aliasing operand_precision
-    window dim_labels feature_group_count batch_group_count padding_type opaque
+    window dim_labels feature_group_count batch_group_count padding_type
 divide                    2  elementwise
 domain                    1  free: domain
 dot                       2+ matmul
@@ -73,7 +73,7 @@ gather                    2  moves slices: offset_dims collapsed_slice_dims star
 get-dimension-size        1  free: dimensions
 get-tuple-element         1  free: index
 imag                      1  elementwise
-infeed                    1  effect: infeed_config
+infeed                    0+ effect: infeed_config
 iota                      0  : iota_dimension
 is-finite                 1  elementwise
 log                       1  elementwise transcendental
@@ -89,19 +89,19 @@ negate                    1  elementwise
 not                       1  elementwise
 opt-barrier               1  free
 or                        2  elementwise
-outfeed                   2  effect: outfeed_config outfeed_shape
+outfeed                   1+ effect: outfeed_config outfeed_shape
 pad                       2  moves: padding
-parameter                 0  free: parameter_replication
+parameter                 0  free
 partition-id              0  free device-id
 popcnt                    1  elementwise
 power                     2  elementwise transcendental
-ragged-all-to-all         6  collective
+ragged-all-to-all         6  collective: dimensions
 ragged-dot                3  matmul: lhs_ragged_dims rhs_group_dims
 real                      1  elementwise
-recv                      1  effect point-to-point: channel_id is_host_transfer
+recv                      0+ effect point-to-point: channel_id is_host_transfer
 reduce                    2+ reduces: to_apply dimensions
 reduce-precision          1  elementwise: exponent_bits mantissa_bits
-reduce-scatter            1+ collective global-ids reduces: to_apply dimensions
+reduce-scatter            1+ collective global-ids reduces: to_apply dimensions mode
 reduce-window             2+ reduces: to_apply window
 remainder                 2  elementwise
 replica-id                0  free device-id
@@ -120,12 +120,12 @@ scatter                   3+ updates: to_apply update_window_dims inserted_windo
     scatter_indices_batching_dims
 select                    3  elementwise
 select-and-scatter        3  : select scatter window
-send                      2  effect point-to-point: channel_id is_host_transfer
+send                      1+ effect point-to-point: channel_id is_host_transfer
 set-dimension-size        2  free: dimensions
 shift-left                2  elementwise
 shift-right-arithmetic    2  elementwise
 shift-right-logical       2  elementwise
-shuffle                   1+ moves: mode dimensions shifts
+shuffle                   1  moves: mode dimensions shifts
 sign                      1  elementwise
 sine                      1  elementwise transcendental
 sinh                      1  elementwise transcendental
@@ -144,12 +144,14 @@ while                     1  control: condition body
 xor                       2  elementwise
 """
 
-_ATTRIBUTES_OF_ALL = "backend_config frontend_attributes metadata origin sharding statistics"
+_ATTRIBUTES_OF_ALL = (
+    "backend_config frontend_attributes metadata origin parameter_replication sharding statistics"
+)
 _ATTRIBUTES_OF_TRAIT = {
     "collective": "channel_id replica_groups constrain_layout",
     "global-ids": "use_global_device_ids",
     "matmul": """lhs_batch_dims rhs_batch_dims lhs_contracting_dims rhs_contracting_dims operand_precision
-        algorithm sparsity sparsity_config block_scaling_config""",
+        algorithm sparsity_config block_scaling_config""",
     "transcendental": "result_accuracy",
 }
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copyreg
 import re
+from typing import Any
 
 from hlotool.hlo.body_parser import BodyParser
 from hlotool.hlo.cursor import Cursor
@@ -108,3 +110,11 @@ def _opening(cursor: Cursor) -> tuple[bool, str]:
             cursor.shape()
     cursor.expect("{", f"'{{' to open the computation {name}")
     return is_entry, name
+
+
+def _pickled(module: Module) -> tuple[Any, ...]:
+    """As text: following operands would recurse as deep as the longest chain."""
+    return parse, (str(module), module.source), {"hints": module.hints, "notes": module.notes}
+
+
+copyreg.pickle(Module, _pickled)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.gc_pause import gc_paused
+from hlotool.hlo.spelling import check_attributes_are_text, check_spelling
 from hlotool.rewrite.base import Pass, PassContext, Remark, name_of
 
 _PACKAGE = str(Path(__file__).parent.parent)
@@ -58,6 +59,7 @@ def run_pass(
     result = returned if isinstance(returned, Module) else result
     with gc_paused():
         try:
+            check_attributes_are_text(result)
             after = str(result)
         except HloError as error:
             raise _blamed(f"the pass {name}", error) from error
@@ -91,6 +93,7 @@ def failure(what: str, error: Exception) -> HloError:
 
 def _check(result: Module, original: Module, culprit: str) -> None:
     try:
+        check_spelling(result, original)
         verify(result)
     except HloError as error:
         raise _blamed(culprit, error) from error

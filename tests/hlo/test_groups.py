@@ -33,6 +33,8 @@ def test_malformed_groups(text):
     ("op", "groups"),
     [
         ("all-reduce(a)", ((0, 2), (1, 3))),
+        ("all-reduce(a), channel_id=1", ((0, 1, 2, 3),)),
+        ("all-reduce(a), channel_id=1, replica_groups={{1,0}}", ((2, 3, 0, 1),)),
         ("all-reduce(a), channel_id=1, replica_groups={{0},{1}}", ((0, 1), (2, 3))),
         (
             "all-reduce(a), channel_id=1, replica_groups={{0,3},{1,2}}, use_global_device_ids=true",

@@ -5,28 +5,22 @@ from __future__ import annotations
 from hlotool.hlo.groups import device_groups
 from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.shape import Shape
-from hlotool.hlo.shape_rules.table import (
-    UNKNOWN,
-    named_dimensions,
-    one_or_tuple,
-    require,
-    shape_rule,
-)
+from hlotool.hlo.shape_rules.table import UNKNOWN, named_dimensions, one_or_tuple, require, shape_rule
 
 
-@shape_rule("all-reduce", operands=1, or_more=True)
-def _all_reduce(op: Instruction, *shapes: Shape) -> Shape:
-    return one_or_tuple(shapes)
+@shape_rule("all-reduce", "collective-reduce")
+def _reduce(op: Instruction, *shapes: Shape) -> Shape:
+    return one_or_tuple(shapes[:-1] if op.flag("has_dynamic_root") else shapes)
 
 
-@shape_rule("all-to-all", "collective-permute", "collective-broadcast", operands=1, or_more=True)
+@shape_rule("all-to-all", "collective-permute", "collective-broadcast")
 def _exchange(op: Instruction, *shapes: Shape) -> Shape:
     # The forms with several operands (in place, or with a dynamic root) each have their own result.
     is_plain = len(shapes) == 1 and not op.shape.is_tuple
     return one_or_tuple(shapes) if is_plain or op.shape is UNKNOWN else op.shape
 
 
-@shape_rule("all-gather", "reduce-scatter", operands=1, or_more=True)
+@shape_rule("all-gather", "reduce-scatter")
 def _gather_or_scatter(op: Instruction, *shapes: Shape) -> Shape:
     along = named_dimensions(op, shapes[0].rank)[0]
     size = len(device_groups(op)[0])

@@ -18,7 +18,7 @@ from hlotool.hlo.shape_rules.table import (
 )
 
 
-@shape_rule("reshape", operands=1)
+@shape_rule("reshape")
 def _reshape(op: Instruction, x: Shape) -> Shape:
     if op.shape is UNKNOWN or "?" in x.dynamic + op.shape.dynamic:
         return op.shape
@@ -30,12 +30,12 @@ def _reshape(op: Instruction, x: Shape) -> Shape:
     return op.shape
 
 
-@shape_rule("bitcast", "bitcast-convert", operands=1)
+@shape_rule("bitcast", "bitcast-convert")
 def _declared(op: Instruction, x: Shape) -> Shape:
     return op.shape
 
 
-@shape_rule("broadcast", operands=1)
+@shape_rule("broadcast")
 def _broadcast(op: Instruction, x: Shape) -> Shape:
     if op.shape is not UNKNOWN and x.dims:
         sizes = [op.shape.dims[d] for d in named_dimensions(op, op.shape.rank)]
@@ -44,7 +44,7 @@ def _broadcast(op: Instruction, x: Shape) -> Shape:
     return op.shape
 
 
-@shape_rule("transpose", operands=1)
+@shape_rule("transpose")
 def _transpose(op: Instruction, x: Shape) -> Shape:
     order = named_dimensions(op, x.rank)
     require(len(order) == x.rank, "its dimensions must name every dimension of its operand")
@@ -53,13 +53,13 @@ def _transpose(op: Instruction, x: Shape) -> Shape:
     return Shape(x.dtype, tuple(x.dims[d] for d in order), layout)
 
 
-@shape_rule("reverse", operands=1)
-def _reverse(op: Instruction, x: Shape) -> Shape:
+@shape_rule("reverse", "shuffle")
+def _reorder(op: Instruction, x: Shape) -> Shape:
     named_dimensions(op, x.rank)
     return x
 
 
-@shape_rule("slice", operands=1)
+@shape_rule("slice")
 def _slice(op: Instruction, x: Shape) -> Shape:
     bounds = attributes.slice_bounds(op)
     if len(bounds) != x.rank or not all(0 <= b[0] <= b[1] <= n for b, n in zip(bounds, x.dims, strict=True)):
@@ -78,7 +78,7 @@ def _require_offsets(offsets: Sequence[Shape], x: Shape) -> None:
         raise Mismatch(f"it has {len(offsets)} offsets for the {x.rank} dimensions of {x.bare}")
 
 
-@shape_rule("dynamic-slice", operands=1, or_more=True)
+@shape_rule("dynamic-slice")
 def _dynamic_slice(op: Instruction, x: Shape, *offsets: Shape) -> Shape:
     sizes = op.ints("dynamic_slice_sizes")
     _require_inside(sizes, x)
@@ -86,14 +86,14 @@ def _dynamic_slice(op: Instruction, x: Shape, *offsets: Shape) -> Shape:
     return x.with_dims(sizes)
 
 
-@shape_rule("dynamic-update-slice", operands=2, or_more=True)
+@shape_rule("dynamic-update-slice")
 def _dynamic_update_slice(op: Instruction, x: Shape, update: Shape, *offsets: Shape) -> Shape:
     _require_inside(update.dims, x)
     _require_offsets(offsets, x)
     return x
 
 
-@shape_rule("concatenate", operands=1, or_more=True)
+@shape_rule("concatenate")
 def _concatenate(op: Instruction, *parts: Shape) -> Shape:
     along = named_dimensions(op, parts[0].rank)[0]
     for part in parts[1:]:
@@ -101,7 +101,7 @@ def _concatenate(op: Instruction, *parts: Shape) -> Shape:
     return parts[0].with_dim(along, sum(part.dims[along] for part in parts))
 
 
-@shape_rule("pad", operands=2)
+@shape_rule("pad")
 def _pad(op: Instruction, x: Shape, value: Shape) -> Shape:
     config = attributes.padding(op) if x.dims else []
     require(len(config) == x.rank, "its padding must cover every dimension of its operand")
@@ -111,7 +111,7 @@ def _pad(op: Instruction, x: Shape, value: Shape) -> Shape:
     )
 
 
-@shape_rule("gather", operands=2)
+@shape_rule("gather")
 def _gather(op: Instruction, table: Shape, indices: Shape) -> Shape:
     sizes = op.ints("slice_sizes")
     _require_inside(sizes, table)
@@ -123,13 +123,13 @@ def _gather(op: Instruction, table: Shape, indices: Shape) -> Shape:
     return Shape(table.dtype, tuple((window if d in offset_dims else batch).pop(0) for d in range(rank)))
 
 
-@shape_rule("scatter", operands=3, or_more=True)
+@shape_rule("scatter")
 def _scatter(op: Instruction, *shapes: Shape) -> Shape:
     require(len(shapes) % 2 == 1, "it needs as many updates as targets, with the indices between them")
     return one_or_tuple(shapes[: len(shapes) // 2])
 
 
-@shape_rule("sort", operands=1, or_more=True)
+@shape_rule("sort")
 def _sort(op: Instruction, *shapes: Shape) -> Shape:
     named_dimensions(op, shapes[0].rank)
     return one_or_tuple(shapes)

@@ -7,14 +7,7 @@ from collections.abc import Sequence
 from hlotool.hlo import attributes
 from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.shape import Shape
-from hlotool.hlo.shape_rules.table import (
-    Mismatch,
-    named_dimensions,
-    one_or_tuple,
-    require,
-    shape_rule,
-    typed,
-)
+from hlotool.hlo.shape_rules.table import Mismatch, named_dimensions, one_or_tuple, require, shape_rule, typed
 
 
 def _reduced(op: Instruction, shapes: Sequence[Shape], dims: tuple[int, ...]) -> Shape:
@@ -23,33 +16,33 @@ def _reduced(op: Instruction, shapes: Sequence[Shape], dims: tuple[int, ...]) ->
     return one_or_tuple([Shape(initial.dtype, dims) for initial in shapes[len(shapes) // 2 :]])
 
 
-@shape_rule("reduce", operands=2, or_more=True)
+@shape_rule("reduce")
 def _reduce(op: Instruction, *shapes: Shape) -> Shape:
     over = named_dimensions(op, shapes[0].rank)
     return _reduced(op, shapes, tuple(n for d, n in enumerate(shapes[0].dims) if d not in over))
 
 
-@shape_rule("reduce-window", operands=2, or_more=True)
+@shape_rule("reduce-window")
 def _reduce_window(op: Instruction, *shapes: Shape) -> Shape:
     window = attributes.window(op)
     require(len(window) == shapes[0].rank, "its window must cover every dimension of its operand")
     return _reduced(op, shapes, tuple(w.output_size(n) for w, n in zip(window, shapes[0].dims, strict=True)))
 
 
-@shape_rule("dot", operands=2, or_more=True)
-def _dot(op: Instruction, lhs: Shape, rhs: Shape, *sparsity: Shape) -> Shape:
+@shape_rule("dot", "dot-general")
+def _dot(op: Instruction, lhs: Shape, rhs: Shape, *scales_or_sparsity: Shape) -> Shape:
     dims = attributes.dot_dimensions(op)
     batch = [lhs.dims[d] for d in dims.lhs_batch]
     summed = [lhs.dims[d] for d in dims.lhs_contracting], [rhs.dims[d] for d in dims.rhs_contracting]
     if batch != [rhs.dims[d] for d in dims.rhs_batch]:
         raise Mismatch(f"the batch dimensions of {lhs.bare} and {rhs.bare} differ")
-    if summed[0] != summed[1] and not sparsity and "?" not in lhs.dynamic + rhs.dynamic:
+    if summed[0] != summed[1] and not scales_or_sparsity and "?" not in lhs.dynamic + rhs.dynamic:
         raise Mismatch(f"it contracts {summed[0]} of {lhs.bare} with {summed[1]} of {rhs.bare}")
     free = [lhs.dims[d] for d in dims.lhs_free] + [rhs.dims[d] for d in dims.rhs_free]
     return typed(op, Shape(lhs.dtype, tuple(batch + free)))
 
 
-@shape_rule("convolution", operands=2, or_more=True)
+@shape_rule("convolution")
 def _convolution(op: Instruction, lhs: Shape, rhs: Shape, *sparsity: Shape) -> Shape:
     if op.attr("sparsity_config"):
         return op.shape

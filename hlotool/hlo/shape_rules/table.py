@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from hlotool.hlo import opcodes
+from hlotool.hlo.errors import HloError
 from hlotool.hlo.instruction import Instruction
 from hlotool.hlo.shape import Shape, is_float
+from hlotool.hlo.spelling import check_opcode
 
 UNKNOWN = Shape("opaque")
 """Stands, by identity, for a shape that is still to be inferred."""
 
 _Rule = Callable[..., Shape]
-_RULES: dict[str, tuple[_Rule, int, int | None]] = {}
+_RULES: dict[str, _Rule] = {}
 
 
 class Mismatch(Exception):
@@ -21,6 +24,7 @@ class Mismatch(Exception):
 def infer_shape(instruction: Instruction) -> Shape:
     shape = _apply_rule(instruction) if instruction.opcode in _RULES else UNKNOWN
     if shape is UNKNOWN:
+        check_opcode(instruction)
         raise instruction.error(f"the shape of a {instruction.opcode} can't be inferred", "Give its shape.")
     return shape
 
@@ -31,6 +35,8 @@ def check_shape(instruction: Instruction) -> None:
         if inferred is not instruction.shape and not compatible(inferred, instruction.shape):
             declared = instruction.shape.bare[:200]
             raise instruction.error(f"it is declared {declared}, but its operands give {inferred.bare[:200]}")
+    elif (row := opcodes.ROWS.get(instruction.opcode)) and len(instruction.operands) < row.operands:
+        raise _wrong_count(instruction, row)
 
 
 def compatible(a: Shape, b: Shape) -> bool:
@@ -45,13 +51,12 @@ def compatible(a: Shape, b: Shape) -> bool:
 
 
 def _apply_rule(instruction: Instruction) -> Shape:
-    rule, fewest, most = _RULES[instruction.opcode]
+    row = opcodes.ROWS[instruction.opcode]
     shapes = [operand.shape for operand in instruction.operands]
-    if len(shapes) < fewest or (most is not None and len(shapes) > most):
-        wanted = f"{fewest}" if fewest == most else f"at least {fewest}"
-        raise instruction.error(f"{instruction.opcode} takes {wanted} operands, not {len(shapes)}")
+    if len(shapes) != row.operands and (len(shapes) < row.operands or not row.takes_more):
+        raise _wrong_count(instruction, row)
     try:
-        return rule(instruction, *shapes)
+        return _RULES[instruction.opcode](instruction, *shapes)
     except Mismatch as mismatch:
         raise instruction.error(str(mismatch)) from None
     except (IndexError, ZeroDivisionError):
@@ -59,9 +64,16 @@ def _apply_rule(instruction: Instruction) -> Shape:
         raise instruction.error(f"its attributes name a dimension that isn't in {operands}") from None
 
 
-def shape_rule(*names: str, operands: int, or_more: bool = False) -> Callable[[_Rule], _Rule]:
+def _wrong_count(op: Instruction, row: opcodes.Row) -> HloError:
+    wanted = f"at least {row.operands}" if row.takes_more else row.operands
+    return op.error(f"{op.opcode} takes {wanted} operands, not {len(op.operands)}")
+
+
+def shape_rule(*names: str) -> Callable[[_Rule], _Rule]:
+    """A later rule for an opcode replaces an earlier one."""
+
     def register(rule: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(names, (rule, operands, None if or_more else operands)))
+        _RULES.update(dict.fromkeys(names, rule))
         return rule
 
     return register
