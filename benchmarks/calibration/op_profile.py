@@ -65,7 +65,7 @@ def costs(ops, chip):
 def predict(ops, chip):
     """What a profile shows of a start is the time for which it holds the TensorCore."""
     held = [
-        c.transfer.lead_seconds if c.role == "start" and c.transfer else c.seconds for c in costs(ops, chip)
+        c.transfer.lead_seconds if c.phase == "start" and c.transfer else c.seconds for c in costs(ops, chip)
     ]
     return np.maximum(held, 1e-9)
 

@@ -1,53 +1,47 @@
-"""Recognises a collective in each of the forms that dumps give it, so that it is counted once."""
+"""The transfer that a collective, a send or a recv makes."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hlotool.analysis.asynchronous import FUSED_DONE, FUSED_START
+from hlotool.analysis.collectives import Collective
 from hlotool.costmodel import layouts
 from hlotool.costmodel.cost import FREE, OpCost, Transfer
-from hlotool.costmodel.network import Network
+from hlotool.costmodel.network import ALGORITHMS, Network
 from hlotool.costmodel.region import Node, Region
-from hlotool.hlo import Instruction, opcodes
-from hlotool.hlo.groups import device_groups, means_all_devices, send_pairs
+from hlotool.hlo import Instruction
+from hlotool.hlo.attributes import frontend_attributes
+from hlotool.hlo.groups import means_all_devices, send_pairs
 
-_FRONTEND_FIELD = re.compile(r'(\w+)="([^"]*)"')
-_BETWEEN_SLICES = {
-    "ALL_GATHER": "all-gather",
-    "ALL_REDUCE": "all-reduce",
-    "ALL_TO_ALL": "all-to-all",
-    "REDUCE_SCATTER": "reduce-scatter",
-}
 _TO_NEXT_DEVICE = "A send or recv that doesn't name its devices is taken to be between neighbours."
 _TWO_SLICES = "The module sends between slices, so that is timed as for 2 of them: see --slices."
-_CHAIN_ENDS = {"AsyncCollectiveStart": "start", "AsyncCollectiveDone": "done"}
 
 
-def collectives_in(region: Region) -> list[Node]:
-    return [node for node in region.nodes if node.opcode in opcodes.COLLECTIVE]
-
-
-def fused_role(region: Region) -> str:
+def fused_phase(region: Region) -> str:
     """A collective fused with compute is repeated in a start, any number of steps, and a done."""
     for node in region.nodes:
-        if node.opcode == "custom-call" and (
-            end := _CHAIN_ENDS.get(node.instruction.string("custom_call_target"))
-        ):
-            return end
+        if node.target in (FUSED_START, FUSED_DONE):
+            return "start" if node.target == FUSED_START else "done"
     waits = any(n.opcode == "input" and n.shape.memory_space == layouts.SEMAPHORES for n in region.nodes)
     return "step" if waits else ""
 
 
-def chain_of(collective: Node) -> tuple[str | None, str | None]:
-    return collective.instruction.attr("channel_id"), _frontend(collective.instruction).get("chain_id")
+def chain_of(collective: Instruction) -> tuple[str | None, str | None]:
+    return collective.attr("channel_id"), frontend_attributes(collective).get("chain_id")
 
 
-def transfer_of(collectives: Sequence[Node], region: Region, network: Network, driver: str) -> Transfer:
+def transfer_of(nodes: Sequence[Node], holder: Instruction, network: Network, driver: str) -> Transfer:
     """The collectives of one op, one after another."""
-    parts = [_transfer(node, region, network, driver) for node in collectives]
+    parts = []
+    for node in nodes:
+        collective = Collective(node.instruction, holder)
+        groups = network.everyone if means_all_devices(node.instruction) else collective.groups
+        parts.append(
+            network.transfer(collective.kind, collective.operand_bytes, groups, driver, _piece_bytes(node))
+        )
     links = 0
     for part in parts:
         links |= part.links
@@ -58,23 +52,6 @@ def transfer_of(collectives: Sequence[Node], region: Region, network: Network, d
         hbm_bytes=sum(part.hbm_bytes for part in parts),
         links=links,
     )
-
-
-def _transfer(node: Node, region: Region, network: Network, driver: str) -> Transfer:
-    kind, operands = node.opcode, node.operands
-    if kind == "ragged-all-to-all" or node.instruction.attr("slice_sizes"):
-        operands = operands[:1]  # the others are the buffer to write into, and offsets
-    size = sum(operand.shape.unpadded_bytes for operand in operands)
-    if kind == "all-reduce" and _is_scattered(node, region):
-        kind = "reduce-scatter"
-    groups = network.everyone if means_all_devices(node.instruction) else device_groups(node.instruction)
-    return network.transfer(kind, size, groups, driver, _piece_bytes(node))
-
-
-def _is_scattered(all_reduce: Node, region: Region) -> bool:
-    """Before 7x, a reduce-scatter is a fusion of an all-reduce and a slice."""
-    users = [node for node in region.nodes if all_reduce in node.operands]
-    return bool(users) and all(user.opcode == "dynamic-slice" for user in users)
 
 
 def _piece_bytes(node: Node) -> float:
@@ -92,12 +69,13 @@ def _piece_bytes(node: Node) -> float:
     return max(shard.unpadded_bytes / pieces, 1) if pieces > 1 else math.inf
 
 
-def send_or_recv(instruction: Instruction, network: Network, driver: str) -> OpCost | None:
+def send_or_recv(instruction: Instruction, network: Network) -> OpCost | None:
     """The send carries the transfer, or failing one the recv. None if it is to or from the host."""
-    fields = _frontend(instruction)
+    fields = frontend_attributes(instruction)
     size = instruction.shape.elements[0].unpadded_bytes if instruction.shape.elements else 0
     if "_xla_megascale_transfer_type" in fields:
-        kind = _BETWEEN_SLICES.get(fields["_xla_megascale_transfer_type"], "collective-permute")
+        kind = fields["_xla_megascale_transfer_type"].lower().replace("_", "-")
+        kind = kind if kind in ALGORITHMS else "collective-permute"
         chain, transfer = fields.get("_xla_host_transfer_rendezvous"), network.between_slices(kind, size)
         guess = _TWO_SLICES if network.slices == 1 else None
         carries = instruction.opcode == "send"
@@ -105,13 +83,9 @@ def send_or_recv(instruction: Instruction, network: Network, driver: str) -> OpC
         return None
     else:
         pairs = send_pairs(instruction)
-        chain, transfer = instruction.attr("channel_id"), network.send(size, pairs, driver)
+        chain, transfer = instruction.attr("channel_id"), network.send(size, pairs)
         guess = None if pairs else _TO_NEXT_DEVICE
         carries = instruction.opcode == "send" or all(i.opcode != "send" for i in instruction.computation)
     if not carries:
-        return replace(FREE, role="start", chain=chain)
+        return replace(FREE, phase="start", chain=chain)
     return replace(OpCost.of_transfer(transfer, "start", chain), assumptions=(guess,) if guess else ())
-
-
-def _frontend(instruction: Instruction) -> dict[str, str]:
-    return dict(_FRONTEND_FIELD.findall(instruction.attr("frontend_attributes") or ""))

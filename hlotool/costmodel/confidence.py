@@ -1,20 +1,14 @@
-"""How far to trust an estimate: its range, and what in it has no measurement behind it."""
+"""What in an estimate has no measurement behind it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from hlotool.costmodel.estimate import OpEstimate
+from hlotool.costmodel.network import ALGORITHMS
 from hlotool.hlo.sources import op_name
 from hlotool.machine.machine import Machine
 
-if TYPE_CHECKING:
-    from hlotool.costmodel.estimate import OpEstimate
-
-UNCOMPILED_ERROR = 0.15
-"""What is added for a module whose fusion and schedule are ours, not the compiler's."""
-
-_UNMEASURED_ERROR = 1.0  # time in a mechanism that nothing measures may double or vanish
 _WORTH_SAYING = 0.01
 _ROUGH_OPCODES = frozenset({"cholesky", "fft", "sort", "topk", "triangular-solve"})
 
@@ -67,10 +61,8 @@ def _unmeasured_mechanism(op: OpEstimate, machine: Machine) -> str | None:
         return "collectives driven by a co-processor"
     if transfer.resource == "dcn":
         return "transfers between slices"
-    if transfer.kind == "collective-permute":
-        return "permutes"
-    if transfer.kind.endswith("all-to-all"):
-        return "all-to-alls"
+    if unmeasured := ALGORITHMS[transfer.kind].unmeasured:
+        return unmeasured
     if "collective" not in machine.chip.measured:
         return f"collectives on {machine.chip.name}"
     if _moves_activations(op):
@@ -85,9 +77,3 @@ def _moves_activations(op: OpEstimate) -> bool:
         return False
     name = op_name(op.instruction)
     return "transpose(" not in name and name.endswith("dot_general")
-
-
-def step_range(step_seconds: float, error: float, doubtful_seconds: float) -> tuple[float, float]:
-    """`error` is relative, and comes from the errors on measured steps."""
-    doubt = _UNMEASURED_ERROR * doubtful_seconds
-    return (step_seconds - doubt / 2) / (1 + error), step_seconds * (1 + error) + doubt

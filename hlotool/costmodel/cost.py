@@ -69,7 +69,7 @@ class OpCost:
     is_kernel: bool = False
 
     transfer: Transfer | None = None
-    role: str = ""
+    phase: str = ""
     """The "start", "step" or "done" of an asynchronous transfer. Otherwise any transfer blocks.
 
     A prefetch across programs is "ahead": each step makes it for the next, so nothing waits for it.
@@ -81,13 +81,13 @@ class OpCost:
     unmodelled: str | None = None
 
     @staticmethod
-    def of_transfer(transfer: Transfer, role: str = "", chain: Hashable = None) -> OpCost:
+    def of_transfer(transfer: Transfer, phase: str = "", chain: Hashable = None) -> OpCost:
         return OpCost(
             transfer.seconds,
             transfer.resource,
             hbm_bytes=transfer.hbm_bytes,
             transfer=transfer,
-            role=role,
+            phase=phase,
             chain=chain,
         )
 

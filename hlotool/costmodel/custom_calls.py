@@ -36,7 +36,7 @@ class CustomCallCost:
 
 def library_matmul(node: Node) -> Matmul | None:
     """The matmul in a call to a GPU library, as dumps from other backends have them."""
-    call, target = node.instruction, node.instruction.string("custom_call_target")
+    call, target = node.instruction, node.target
     if len(node.operands) < 2:
         return None
     lhs, rhs = node.operands[0].shape, node.operands[1].shape
@@ -52,14 +52,14 @@ def library_matmul(node: Node) -> Matmul | None:
     return None
 
 
-def _dimensions(numbers: dict[str, Any], role: str) -> list[list[int]]:
-    return [[int(d) for d in numbers.get(f"{side}_{role}_dimensions", ())] for side in ("lhs", "rhs")]
+def _dimensions(numbers: dict[str, Any], kind: str) -> list[list[int]]:
+    return [[int(d) for d in numbers.get(f"{side}_{kind}_dimensions", ())] for side in ("lhs", "rhs")]
 
 
 def library_vector_work(node: Node) -> VectorWork | None:
     if not node.operands or not node.operands[0].shape.dims:
         return None
-    target, count = node.instruction.string("custom_call_target"), node.operands[0].shape.element_count
+    target, count = node.target, node.operands[0].shape.element_count
     if target in ("PartialReduce", "ApproxTopK"):
         return VectorWork(count, _PARTIAL_REDUCE_OPS * count)
     return top_k_work(node) if target == "TopK" else None

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hlotool.costmodel import confidence
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory import MemoryProfile, peak_memory
 from hlotool.costmodel.timeline import Timeline
-from hlotool.hlo import Instruction, Module, stages
+from hlotool.hlo import Instruction, Module
 from hlotool.hlo.sources import SourceLocation, source_location
 from hlotool.machine.machine import Machine, topology_text
 
 SCHEMA = 1
 _BUFFERS_LISTED = 20
+_UNCOMPILED_ERROR = 0.15  # added for a module whose fusion and schedule are ours, not the compiler's
 
 
 @dataclass(slots=True, eq=False)
@@ -76,8 +74,10 @@ class Estimate:
 
     @property
     def step_seconds_range(self) -> tuple[float, float]:
-        error = self.machine.chip.step_error + (self.stage != "compiled") * confidence.UNCOMPILED_ERROR
-        low, high = confidence.step_range(self.step_seconds, error, self.doubtful_seconds)
+        """The chip's error on measured steps. Beyond it, doubtful time may double or halve."""
+        error = self.machine.chip.step_error + (0 if self.stage == "compiled" else _UNCOMPILED_ERROR)
+        low = (self.step_seconds - self.doubtful_seconds / 2) / (1 + error)
+        high = self.step_seconds * (1 + error) + self.doubtful_seconds
         return min(max(low, self._seconds_at_peak), self.step_seconds), high
 
     @cached_property
@@ -175,59 +175,3 @@ def _op_dict(op: OpEstimate) -> dict[str, Any]:
         "hbm_bytes": round(op.cost.hbm_bytes),
         "source": f"{source.file}:{source.line}" if source else None,
     }
-
-
-def summarise(
-    module: Module, machine: Machine, timeline: Timeline, name_of: Callable[[Instruction], str]
-) -> Estimate:
-    ops: dict[Instruction, OpEstimate] = {}
-    assumptions: dict[str, None] = dict.fromkeys(machine.assumptions)
-    unmodelled: list[Unmodelled] = []
-    for played, runs in _runs(timeline).items():
-        for span in sorted(played.spans, key=lambda span: span.start):
-            if span.lane == "control":
-                continue
-            instruction, cost = span.instruction, span.cost
-            if instruction not in ops:
-                ops[instruction] = OpEstimate(
-                    instruction, instruction.name, runs, cost.resource, cost.seconds, cost
-                )
-            if span.lane == "tensorcore":
-                ops[instruction].seconds = span.seconds
-            elif span.lane == "wait":
-                ops[instruction].exposed_seconds += runs * span.seconds
-        for instruction, cost in played.notes:
-            assumptions.update(dict.fromkeys(cost.assumptions))
-            if cost.unmodelled:
-                unmodelled.append(Unmodelled(name_of(instruction), cost.unmodelled))
-    caveats, doubtful = confidence.caveats(list(ops.values()), machine, timeline.seconds)
-    return Estimate(
-        step_seconds=timeline.seconds,
-        stage=stages.stage(module),
-        machine=machine,
-        module=module,
-        timeline=timeline,
-        ops=tuple(ops.values()),
-        assumptions=(*assumptions, *caveats),
-        unmodelled=tuple(dict.fromkeys(unmodelled)),
-        doubtful_seconds=doubtful,
-    )
-
-
-def _runs(entry: Timeline) -> dict[Timeline, int]:
-    """How often each computation that runs at all does so in one step."""
-    callees_first: dict[Timeline, None] = {}
-
-    def visit(timeline: Timeline) -> None:
-        for span in timeline.spans:
-            if span.body and span.body not in callees_first:
-                visit(span.body)
-        callees_first[timeline] = None
-
-    visit(entry)
-    runs = Counter({entry: 1})
-    for timeline in reversed(callees_first):
-        for span in timeline.spans:
-            if span.body:
-                runs[span.body] += runs[timeline] * span.repeats
-    return {timeline: count for timeline, count in runs.items() if count}

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from hlotool.analysis.loops import TripCounts
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.custom_calls import CustomCallCost
-from hlotool.costmodel.estimate import Estimate, summarise
+from hlotool.costmodel.estimate import Estimate
 from hlotool.costmodel.op_costs import KernelReader, OpCosts
-from hlotool.costmodel.timeline import Player, Timeline
+from hlotool.costmodel.summary import summarise
+from hlotool.costmodel.timeline import Timeline, play
 from hlotool.hlo import Computation, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.groups import Groups
@@ -63,7 +64,7 @@ class CostModel:
             return derived.of(loop) if given is None else given
 
         with gc_paused():
-            return Player(self.machine, self._ops.of, trips).play(computation)
+            return play(computation, self.machine, self._ops.of, trips)
 
     def seconds(self, computation: Computation) -> float:
         """One run of a computation in its present order, with overlap, and loops multiplied out."""

@@ -31,7 +31,7 @@ class Matmul:
     lhs_dtype: str
     rhs_dtype: str
     precision: str = "default"
-    roles: tuple[str, str, str] = ("", "", "")
+    letters: tuple[str, str, str] = ("", "", "")
     """For the two operands and the result, a letter for each dimension: b, m, n or k."""
 
     @property
@@ -74,8 +74,8 @@ def dot_matmul(
     return Matmul(sizes[0], sizes[1], sizes[2], k, lhs.dtype, rhs.dtype, precision, (left, right, result))
 
 
-def extent(dims: Sequence[int], roles: str, role: str) -> int:
-    return math.prod(size for size, own in zip(dims, roles, strict=False) if own == role)
+def extent(dims: Sequence[int], letters: str, letter: str) -> int:
+    return math.prod(size for size, own in zip(dims, letters, strict=False) if own == letter)
 
 
 def _convolution(convolution: Instruction, lhs: Shape, rhs: Shape, result: Shape) -> Matmul:
@@ -88,19 +88,19 @@ def _convolution(convolution: Instruction, lhs: Shape, rhs: Shape, result: Shape
         convolution.integer("feature_group_count", 1) * convolution.integer("batch_group_count", 1), 1
     )
     batch, m, n, k = groups, outputs["b"], kernel["o"] // groups, float(kernel["i"])
-    roles = {"b": "m", "o": "n", "i": "k"}
+    letters = {"b": "m", "o": "n", "i": "k"}
     for label, window in zip(labels.spatial, attributes.window(convolution), strict=False):
         size, count = inputs[label], outputs[label]
         taps = _taps(window, size, count)
         if window.size > 1 and taps == count == window.size and size in (1, count):
             # Each output meets one tap of the kernel, and either the one input or its own.
-            roles[label] = "n" if size == 1 else "b"
+            letters[label] = "n" if size == 1 else "b"
             batch, n = (batch, n * count) if size == 1 else (batch * count, n)
         else:
-            roles[label] = "k" if count == 1 else "m"
+            letters[label] = "k" if count == 1 else "m"
             m, k = m * count, k * taps / max(count, 1)
     left, right, out = (
-        "".join(feature if label == "f" else roles.get(label, "m") for label in side)
+        "".join(feature if label == "f" else letters.get(label, "m") for label in side)
         for side, feature in [(labels.lhs, "k"), (labels.rhs, "k"), (labels.output, "n")]
     )
     return Matmul(batch, m, n, k, lhs.dtype, rhs.dtype, _precision(convolution), (left, right, out))

@@ -4,16 +4,38 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 from hlotool.costmodel.cost import Transfer
 from hlotool.hlo.groups import Groups
 from hlotool.machine.machine import Machine
 from hlotool.machine.torus import DCN, Footprint, Routes, Torus
 
-# How often the whole array passes along the rings, and how often through a device's HBM.
-_PASSES = {"all-reduce": 2}
-_HBM_TOUCHES = {"all-gather": 2, "reduce-scatter": 2, "all-reduce": 4}
-_EXCHANGES = ("all-to-all", "ragged-all-to-all")
+
+class Algorithm(NamedTuple):
+    """How a kind of collective uses the network."""
+
+    route: str = "ring"
+    """One of "ring", "exchange" (from each device to each other) or "pairs"."""
+    passes: int = 1
+    """How often the whole array takes that route."""
+    hbm_touches: int = 2
+    gathers: bool = False
+    """Whether the whole array is all of a group's operands together, rather than one."""
+    unmeasured: str | None = None
+    """What to call it in the report, if no measurement checks it."""
+
+
+ALGORITHMS = {
+    "all-gather": Algorithm(gathers=True),
+    "all-reduce": Algorithm(passes=2, hbm_touches=4),
+    "all-to-all": Algorithm("exchange", unmeasured="all-to-alls"),
+    "collective-broadcast": Algorithm(unmeasured="broadcasts"),
+    "collective-permute": Algorithm("pairs", unmeasured="permutes"),
+    "collective-reduce": Algorithm(unmeasured="reductions onto one device"),
+    "ragged-all-to-all": Algorithm("exchange", unmeasured="all-to-alls"),
+    "reduce-scatter": Algorithm(),
+}
 # Each contiguous piece of a strided transfer costs as much as this many more bytes: one DMA granule.
 _PIECE_OVERHEAD_BYTES = 512
 
@@ -36,22 +58,23 @@ class Network:
         self, kind: str, operand_bytes: float, groups: Groups, driver: str, piece_bytes: float = math.inf
     ) -> Transfer:
         """`piece_bytes` is the contiguous run of a shard that is gathered along an inner dimension."""
-        if kind == "collective-permute":
+        algorithm = ALGORITHMS[kind]
+        if algorithm.route == "pairs":
             return self._permute(operand_bytes, groups, driver)
         if id(groups) not in self._footprints:
             self._footprints[id(groups)] = groups, self.torus.footprint(groups)
         footprint, size = self._footprints[id(groups)][1], len(groups[0])
-        whole = operand_bytes * (size if kind == "all-gather" else 1)
+        whole = operand_bytes * size if algorithm.gathers else operand_bytes
         if footprint.slices * footprint.chips * footprint.cores == 1:
             return Transfer(kind, "ici", 0.0)
-        chip, passes = self._chip, _PASSES.get(kind, 1)
+        chip, passes = self._chip, algorithm.passes
         on_sparsecore = driver == "sparsecore"
         efficiency = chip.link_efficiency if on_sparsecore else chip.tensorcore_link_efficiency
         link_rate = chip.link_bandwidth * efficiency / (1 + _PIECE_OVERHEAD_BYTES / piece_bytes)
-        within = self._exchange_seconds if kind in _EXCHANGES else self._ring_seconds
+        within = self._exchange_seconds if algorithm.route == "exchange" else self._ring_seconds
         wire = passes * within(whole, footprint, link_rate)
-        between = passes * self._between_slices(kind, whole, footprint)
-        hbm_bytes = whole * _HBM_TOUCHES.get(kind, 2)
+        between = passes * self._between_slices(algorithm, whole, footprint)
+        hbm_bytes = whole * algorithm.hbm_touches
         moving = max(wire + between, hbm_bytes / self._machine.hbm_rate)
         launch = chip.sparsecore_launch_seconds if on_sparsecore else chip.collective_launch_seconds
         latency = passes * sum(span.hops for span in footprint.spans) * chip.hop_seconds
@@ -69,15 +92,16 @@ class Network:
             lead_seconds=launch + wire / (passes * max(size - 1, 2)) if driver == "fused" else 0,
         )
 
-    def send(self, size: float, pairs: Groups, driver: str) -> Transfer:
+    def send(self, size: float, pairs: Groups) -> Transfer:
         """A point-to-point transfer. Where the dump doesn't say to whom, it is to the next device."""
-        return self._permute(size, pairs or ((0, min(1, self._machine.devices - 1)),), driver)
+        return self._permute(size, pairs or ((0, min(1, self._machine.devices - 1)),), "dma")
 
     def between_slices(self, kind: str, sent_bytes: float) -> Transfer:
         """A transfer that the compiler has already reduced to one among a device's peers in other slices."""
-        slices = max(self._machine.slices, 2)
-        volume = {"all-gather": slices - 1, "collective-permute": 1}.get(kind, (slices - 1) / slices)
-        seconds = self._chip.dcn_seconds + _PASSES.get(kind, 1) * volume * sent_bytes / self._dcn_rate
+        algorithm, slices = ALGORITHMS[kind], max(self.slices, 2)
+        whole = sent_bytes * slices if algorithm.gathers else sent_bytes
+        crossing = whole if algorithm.route == "pairs" else whole * (slices - 1) / slices
+        seconds = self._chip.dcn_seconds + algorithm.passes * crossing / self._dcn_rate
         return Transfer(kind, "dcn", seconds, sent_bytes, 2 * sent_bytes, DCN, group_size=slices)
 
     @property
@@ -100,11 +124,11 @@ class Network:
         inside = whole / footprint.slices * (1 - 1 / footprint.cores) / footprint.chips / self._die_rate
         return max(sent * max(crossing, default=0) / link_rate, inside)
 
-    def _between_slices(self, kind: str, whole: float, footprint: Footprint) -> float:
+    def _between_slices(self, algorithm: Algorithm, whole: float, footprint: Footprint) -> float:
         if footprint.slices == 1:
             return 0.0
         # A reduction or a gather crosses with each device carrying only its own shard.
-        own = whole if kind in _EXCHANGES else whole / (footprint.chips * footprint.cores)
+        own = whole if algorithm.route == "exchange" else whole / (footprint.chips * footprint.cores)
         return self._chip.dcn_seconds + own * (1 - 1 / footprint.slices) / self._dcn_rate
 
     def _permute(self, size: float, pairs: Groups, driver: str) -> Transfer:
@@ -112,10 +136,9 @@ class Network:
             self._routes[id(pairs)] = pairs, self.torus.routes(pairs)
         routes, chip = self._routes[id(pairs)][1], self._chip
         wire = routes.load * size / (chip.link_bandwidth * chip.link_efficiency)
-        between = routes.crosses_slices * (chip.dcn_seconds + size / self._dcn_rate)
-        moving = max(
-            wire, between, routes.crosses_dies * size / self._die_rate, 2 * size / self._machine.hbm_rate
-        )
+        between = chip.dcn_seconds + size / self._dcn_rate if routes.crosses_slices else 0
+        inside = size / self._die_rate if routes.crosses_dies else 0
+        moving = max(wire, between, inside, 2 * size / self._machine.hbm_rate)
         seconds = chip.permute_slowdown * (chip.op_seconds + routes.hops * chip.hop_seconds + moving)
         # A permute is one remote DMA: once it is issued, nothing has to drive it.
         driver = "blocking" if driver == "blocking" else "dma"

@@ -9,7 +9,7 @@ from typing import Any
 from hlotool.costmodel import collectives, layouts, offload
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.custom_calls import BOOKKEEPING, CustomCallCost
-from hlotool.costmodel.kernels.work import KernelWork
+from hlotool.costmodel.kernels.work import KERNEL_TARGET, KernelWork
 from hlotool.costmodel.network import Network
 from hlotool.costmodel.region import Node, Region, region_of
 from hlotool.costmodel.tensorcore import TensorCore
@@ -18,11 +18,7 @@ from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.groups import replica_groups
 from hlotool.machine.machine import Machine
 
-_FREE_OPCODES = frozenset(
-    """add-dependency after-all bitcast constant domain get-dimension-size get-tuple-element opt-barrier
-    parameter partition-id replica-id set-dimension-size tuple""".split()  # noqa: SIM905
-)
-_DONE = replace(FREE, role="done")
+_DONE = replace(FREE, phase="done")
 _FULL_BUFFER = "A ragged all-to-all is assumed to send its whole input, spread evenly."
 _ALONE = (
     "A collective with no replica groups has only one device in its group here, so it costs nothing: "
@@ -57,13 +53,17 @@ class OpCosts:
 
     def of(self, instruction: Instruction) -> OpCost:
         opcode = instruction.opcode
-        if opcode in _FREE_OPCODES or opcodes.is_async_update(opcode):
+        if opcode in opcodes.FREE or opcodes.is_async_update(opcode):
             return FREE
         if opcodes.is_async_done(opcode):
             return _DONE
         if opcode in ("reshape", "bitcast-convert") and not layouts.has_tiles(instruction.shape):
             return FREE
-        if opcode == "custom-call" and self._is_bookkeeping(instruction):
+        if (
+            opcode == "custom-call"
+            and instruction.string("custom_call_target") in BOOKKEEPING
+            and not self._given(instruction)
+        ):
             return FREE
         try:
             if opcode in ("send", "recv", "infeed", "outfeed"):
@@ -77,9 +77,6 @@ class OpCosts:
     def fused(self, instructions: Sequence[Instruction], outputs: Iterable[Instruction] | None) -> OpCost:
         return self._core.cost(count_work(region_of(instructions, outputs)))
 
-    def _is_bookkeeping(self, call: Instruction) -> bool:
-        return call.string("custom_call_target") in BOOKKEEPING and not self._given(call)
-
     def _given(self, call: Instruction) -> CustomCallCost | None:
         given = self._custom_calls
         if not given:
@@ -89,43 +86,40 @@ class OpCosts:
         return given.get(name) or given.get(stem) or given.get(call.string("custom_call_target"))
 
     def _message(self, instruction: Instruction) -> OpCost:
-        opcode = instruction.opcode
-        if opcode in ("send", "recv") and (
-            cost := collectives.send_or_recv(instruction, self.network, "dma")
-        ):
+        is_start = instruction.opcode in opcodes.POINT_TO_POINT
+        if is_start and (cost := collectives.send_or_recv(instruction, self.network)):
             return cost
-        data = instruction.operands[0].shape if opcode in ("send", "outfeed") else instruction.shape
-        transfer = offload.host_transfer(
-            data.unpadded_bytes, self._machine, to_host=opcode in ("send", "outfeed")
-        )
-        return OpCost.of_transfer(transfer, "start" if opcode in ("send", "recv") else "")
+        to_host = instruction.opcode in ("send", "outfeed")
+        data = instruction.operands[0] if to_host else instruction
+        transfer = offload.host_transfer(data.shape.unpadded_bytes, self._machine, to_host=to_host)
+        return OpCost.of_transfer(transfer, "start" if is_start else "")
 
     def _region(self, region: Region, instruction: Instruction) -> OpCost:
-        if found := collectives.collectives_in(region):
+        if found := [node for node in region.nodes if node.opcode in opcodes.COLLECTIVE]:
             return self._collective(found, region, instruction)
         is_start = opcodes.is_async_start(instruction.opcode)
-        role = "start" if is_start else ""
+        phase = "start" if is_start else ""
         machine = self._machine
         on_sparsecore = is_start and machine.sparsecores > 0 and offload.is_on_sparsecore(instruction)
         for node in region.nodes:
-            if node.opcode == "custom-call" and (cost := self._custom_call(node, instruction, role)):
+            if node.opcode == "custom-call" and (cost := self._custom_call(node, instruction, phase)):
                 return replace(cost, unmodelled=_BESIDE_KERNEL) if _has_other_work(region, node) else cost
         work = count_work(region)
         if on_sparsecore:
             cores = offload.sparsecores_used(instruction)
-            cost = OpCost.of_transfer(offload.sparsecore_work(work, region, cores, machine), role)
+            cost = OpCost.of_transfer(offload.sparsecore_work(work, region, cores, machine), phase)
             return replace(cost, unmodelled=work.unmodelled)
         uses_host = any(access.shape.memory_space == layouts.HOST for access in work.accesses)
         if (is_start or uses_host) and offload.is_copy(region) and not offload.is_on_sparsecore(instruction):
             transfer = offload.copy_transfer(work, self._core, machine)
             if instruction.attr("cross_program_prefetch_index"):
-                role = "ahead"
-            return OpCost.of_transfer(transfer, role) if transfer else FREE
+                phase = "ahead"
+            return OpCost.of_transfer(transfer, phase) if transfer else FREE
         return self._core.cost(work, self._compiler_tiles(instruction) if work.matmuls else None)
 
-    def _custom_call(self, node: Node, holder: Instruction, role: str) -> OpCost | None:
+    def _custom_call(self, node: Node, holder: Instruction, phase: str) -> OpCost | None:
         call, machine = node.instruction, self._machine
-        is_kernel = call.string("custom_call_target") == "tpu_custom_call"
+        is_kernel = node.target == KERNEL_TARGET
         if given := self._given(call):
             touched = sum(layouts.stored_bytes(n.shape) for n in (node, *node.operands))
             size = touched if given.hbm_bytes is None else given.hbm_bytes
@@ -142,36 +136,35 @@ class OpCosts:
         work = self._kernels(call)
         if work.core != "sparsecore" or not machine.sparsecores:
             return self._core.kernel(work)
-        cores = offload.sparsecores_used(holder) if role else machine.sparsecores
+        cores = offload.sparsecores_used(holder) if phase else machine.sparsecores
         cost = OpCost.of_transfer(
-            offload.sparsecore_transfer("kernel", work.hbm_bytes, 0, cores, machine), role
+            offload.sparsecore_transfer("kernel", work.hbm_bytes, 0, cores, machine), phase
         )
         return replace(cost, assumptions=work.assumptions, unmodelled=work.unmodelled)
 
     def _collective(self, found: list[Node], region: Region, instruction: Instruction) -> OpCost:
         machine = self._machine
         is_start = opcodes.is_async_start(instruction.opcode)
-        role = (
-            "start" if is_start else collectives.fused_role(region) if instruction.opcode == "fusion" else ""
-        )
-        chain = collectives.chain_of(found[0]) if role and not is_start else None
-        if role == "done":
+        phase, chain = "start" if is_start else "", None
+        if instruction.opcode == "fusion" and (phase := collectives.fused_phase(region)):
+            chain = collectives.chain_of(found[0].instruction)
+        if phase == "done":
             return replace(_DONE, chain=chain)
-        if role == "step":
+        if phase == "step":
             compute = self._core.cost(count_work(region), self._compiler_tiles(instruction))
-            return replace(compute, role=role, chain=chain)
-        driver = "fused" if chain else machine.driver if role else "blocking"
+            return replace(compute, phase=phase, chain=chain)
+        driver = "fused" if chain else machine.driver if phase else "blocking"
         offloaded = is_start and offload.is_on_sparsecore(instruction) and machine.chip.sparsecore_collectives
         if offloaded and machine.collectives == "as-compiled":
             driver = "sparsecore"
-        elif not role and machine.collectives == "sparsecore":
+        elif not phase and machine.collectives == "sparsecore":
             driver = "sparsecore"  # it blocks for want of anything to overlap, but is offloaded all the same
-        transfer = collectives.transfer_of(found, region, self.network, driver)
+        transfer = collectives.transfer_of(found, instruction, self.network, driver)
         if offloaded and transfer.sparsecores:
             transfer = replace(
                 transfer, sparsecores=min(offload.sparsecores_used(instruction), machine.sparsecores)
             )
-        cost = OpCost.of_transfer(transfer, role, chain) if transfer.seconds else FREE
+        cost = OpCost.of_transfer(transfer, phase, chain) if transfer.seconds else FREE
         if (
             cost is FREE
             and transfer.kind != "collective-permute"
@@ -180,13 +173,8 @@ class OpCosts:
             cost = replace(FREE, assumptions=(_ALONE,))
         if any(node.opcode in opcodes.MATMUL for node in region.nodes):
             compute = self._core.cost(count_work(region))
-            cost = replace(
-                compute,
-                hbm_bytes=compute.hbm_bytes + cost.hbm_bytes,
-                transfer=transfer,
-                role=role,
-                chain=chain,
-            )
+            hbm_bytes = compute.hbm_bytes + cost.hbm_bytes
+            cost = replace(compute, hbm_bytes=hbm_bytes, transfer=transfer, phase=phase, chain=chain)
         return replace(cost, assumptions=(_FULL_BUFFER,)) if transfer.kind == "ragged-all-to-all" else cost
 
     def _compiler_tiles(self, fusion: Instruction) -> dict[str, Any] | None:
@@ -200,14 +188,13 @@ class OpCosts:
 
 def _with_dynamic_sizes(cost: OpCost, region: Region) -> OpCost:
     marks = {mark for node in region.nodes for mark in node.shape.dynamic}
-    said = [sentence for mark, sentence in _DYNAMIC_SIZES.items() if mark in marks] if marks else ()
+    said = [sentence for mark, sentence in _DYNAMIC_SIZES.items() if mark in marks]
     return replace(cost, assumptions=(*cost.assumptions, *said)) if said else cost
 
 
 def _has_other_work(region: Region, call: Node) -> bool:
     return any(
-        node.opcode in opcodes.MATMUL
-        or (node.opcode == "custom-call" and node.instruction.string("custom_call_target") not in BOOKKEEPING)
+        node.opcode in opcodes.MATMUL or (node.target and node.target not in BOOKKEEPING)
         for node in region.nodes
         if node is not call
     )

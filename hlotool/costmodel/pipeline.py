@@ -35,7 +35,7 @@ class Stream:
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class StreamedMatmul:
     batch: int
     m: int
     n: int
@@ -54,7 +54,7 @@ class Problem:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class TiledRun:
     tiles: Tiles
     seconds: float
     lhs_reads: float
@@ -68,15 +68,14 @@ def overlapped(a: Any, b: Any, loss: float) -> Any:
     return (a + b + abs(a - b)) / 2 + loss * (a + b - abs(a - b)) / 2
 
 
-def least_vmem_bytes(problem: Problem) -> int:
-    smallest = (min(size, LANES) for size in (problem.m, problem.n, problem.k))
-    return int(_vmem_bytes(problem, 1, *smallest))
+def least_vmem_bytes(p: StreamedMatmul) -> int:
+    smallest = (min(size, LANES) for size in (p.m, p.n, p.k))
+    return int(_vmem_bytes(p, 1, *smallest))
 
 
 @lru_cache(maxsize=1 << 14)
-def best_plan(problem: Problem, vmem_limit: int) -> Plan:
+def fastest_run(p: StreamedMatmul, vmem_limit: int) -> TiledRun:
     """The fastest tiles that fit, or the smallest if none do."""
-    p = problem
     b, m, n, k = np.ix_(
         _batch_sizes(p.batch, max(p.m * p.n, p.m * p.k, p.k * p.n)),
         _tile_sizes(p.m, LANES),
@@ -84,15 +83,19 @@ def best_plan(problem: Problem, vmem_limit: int) -> Plan:
         _tile_sizes(p.k, p.side),
     )
     vmem = _vmem_bytes(p, b, m, n, k)
-    seconds = np.where(vmem <= max(vmem_limit - _RESERVED_BYTES, vmem.min()), _run(p, b, m, n, k)[0], np.inf)
+    seconds = np.where(
+        vmem <= max(vmem_limit - _RESERVED_BYTES, vmem.min()), _time_tiles(p, b, m, n, k)[0], np.inf
+    )
     best = np.unravel_index(seconds.argmin(), seconds.shape)
-    return plan_with(p, *(int(sizes.ravel()[i]) for sizes, i in zip((b, m, n, k), best, strict=True)))
+    return run_with(p, *(int(sizes.ravel()[i]) for sizes, i in zip((b, m, n, k), best, strict=True)))
 
 
-def plan_with(problem: Problem, batch: int, m: int, n: int, k: int, *, from_compiler: bool = False) -> Plan:
-    seconds, lhs_reads, rhs_reads, memory, vector, steps = map(float, _run(problem, batch, m, n, k))
-    tiles = Tiles(m, n, k, int(steps), int(_vmem_bytes(problem, batch, m, n, k)), from_compiler)
-    return Plan(tiles, seconds, lhs_reads, rhs_reads, memory, vector)
+def run_with(
+    p: StreamedMatmul, batch: int, m: int, n: int, k: int, *, from_compiler: bool = False
+) -> TiledRun:
+    seconds, lhs_reads, rhs_reads, memory, vector, steps = map(float, _time_tiles(p, batch, m, n, k))
+    tiles = Tiles(m, n, k, int(steps), int(_vmem_bytes(p, batch, m, n, k)), from_compiler)
+    return TiledRun(tiles, seconds, lhs_reads, rhs_reads, memory, vector)
 
 
 @lru_cache(maxsize=4096)
@@ -109,7 +112,7 @@ def _batch_sizes(batch: int, matrix_elements: int) -> Any:
     return np.array(sorted({1, max(most // 16, 1), max(most // 4, 1), most}), dtype=float)
 
 
-def _vmem_bytes(p: Problem, b: Any, m: Any, n: Any, k: Any) -> Any:
+def _vmem_bytes(p: StreamedMatmul, b: Any, m: Any, n: Any, k: Any) -> Any:
     b, m_part, n_part, k_part = b / p.batch, m / p.m, n / p.n, k / p.k
     parts = (p.lhs, b * m_part * k_part), (p.rhs, b * n_part * k_part), (p.out, b * m_part * n_part)
     # Two buffers each, but one is enough for what comes in a single tile.
@@ -117,7 +120,7 @@ def _vmem_bytes(p: Problem, b: Any, m: Any, n: Any, k: Any) -> Any:
     return staged + _ACCUMULATOR_BYTES * m * n
 
 
-def _run(p: Problem, b: Any, m: Any, n: Any, k: Any) -> tuple[Any, ...]:
+def _time_tiles(p: StreamedMatmul, b: Any, m: Any, n: Any, k: Any) -> tuple[Any, ...]:
     """Works on single tile sizes and on arrays of them alike."""
     along_b, along_m, along_n, along_k = (np.ceil(x) for x in (p.batch / b, p.m / m, p.n / n, p.k / k))
     # With all of k in one tile, the operand of the outer loop stays put while the other streams by.

@@ -14,13 +14,14 @@ _TOKEN = Shape("token")
 class Node:
     """An instruction inside a region, or with the opcode "input", a value that comes from outside."""
 
-    __slots__ = ("demand", "instruction", "opcode", "operands", "shape", "sides")
+    __slots__ = ("demand", "instruction", "opcode", "operands", "shape", "sides", "target")
 
     def __init__(self, instruction: Instruction, opcode: str, shape: Shape, operands: list[Node]) -> None:
         self.instruction = instruction
         self.opcode = opcode
         self.shape = shape
         self.operands = operands
+        self.target = instruction.string("custom_call_target") if opcode == "custom-call" else ""
         self.demand = 0.0
         """The fraction of its elements that the region needs."""
         self.sides: frozenset[str] = _NO_SIDES
@@ -70,7 +71,7 @@ def _open(instruction: Instruction, operands: list[Node], nodes: list[Node]) -> 
     shape = instruction.shape
     if opcode.endswith("-start"):
         opcode, shape = opcodes.synchronous(opcode), _result_shape(instruction)
-    if opcode in ("fusion", "call", "async") and instruction.callees:
+    if opcode in opcodes.WRAPS and instruction.callees:
         body = instruction.callees[0]
         made: dict[Instruction, Node] = {}
         for inner in body.instructions:
@@ -90,7 +91,7 @@ def _collect(node: Node, shape: Shape, arrays: list[tuple[Node, Shape]]) -> None
     if node.opcode == "tuple" and len(node.operands) == len(shape.elements):
         for operand, element in zip(node.operands, shape.elements, strict=True):
             _collect(operand, element, arrays)
-    else:
-        # A call that is made only for its effect is needed all the same.
-        leaves = list(shape.leaves()) or [_TOKEN] * (node.opcode == "custom-call")
+    elif leaves := list(shape.leaves()):
         arrays.extend((node, leaf) for leaf in leaves)
+    elif node.opcode == "custom-call":
+        arrays.append((node, _TOKEN))  # a call that is made only for its effect is needed all the same

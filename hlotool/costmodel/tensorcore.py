@@ -11,7 +11,7 @@ from hlotool.costmodel import layouts, pipeline
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.kernels.work import KernelWork
 from hlotool.costmodel.mxu import Matmul, extent, mxu_seconds
-from hlotool.costmodel.pipeline import Plan, Problem, Stream, overlapped
+from hlotool.costmodel.pipeline import Stream, StreamedMatmul, TiledRun, overlapped
 from hlotool.costmodel.vpu import VectorWork, vector_seconds
 from hlotool.costmodel.work import Access, Work
 from hlotool.hlo import Shape
@@ -105,7 +105,7 @@ class TensorCore:
         lhs, rhs = ([access for access in work.accesses if access.side == side] for side in ("lhs", "rhs"))
         rest = [access for access in work.accesses if access.side not in ("lhs", "rhs")]
         batch, k = max(math.ceil(main.batch), 1), max(math.ceil(main.k), 1)
-        problem = Problem(
+        streamed = StreamedMatmul(
             batch,
             main.m,
             main.n,
@@ -121,24 +121,24 @@ class TensorCore:
             chip.overlap_loss,
             chip.vector_overlap_loss,
         )
-        plan = _compiler_plan(problem, work, window) or pipeline.best_plan(problem, machine.vmem_limit)
-        reads = [(lhs, plan.lhs_reads), (rhs, plan.rhs_reads), (rest, 1)]
+        run = _recorded_run(streamed, work, window) or pipeline.fastest_run(streamed, machine.vmem_limit)
+        reads = [(lhs, run.lhs_reads), (rhs, run.rhs_reads), (rest, 1)]
         hbm_bytes = sum(self._hbm_bytes(accesses) * times for accesses, times in reads)
-        loads = {"mxu": problem.mxu_seconds, "hbm": plan.memory_seconds, "vpu": plan.vector_seconds}
-        compute = overlapped(problem.mxu_seconds, plan.vector_seconds, chip.vector_overlap_loss)
+        loads = {"mxu": streamed.mxu_seconds, "hbm": run.memory_seconds, "vpu": run.vector_seconds}
+        compute = overlapped(streamed.mxu_seconds, run.vector_seconds, chip.vector_overlap_loss)
         return OpCost(
-            chip.op_seconds + plan.seconds,
+            chip.op_seconds + run.seconds,
             max(loads, key=loads.__getitem__),
             matmul_flops=sum(matmul.flops for matmul in work.matmuls),
             vector_flops=sum(part.flops for part in work.vector.values()),
             hbm_bytes=hbm_bytes,
-            vmem_bytes=pipeline.least_vmem_bytes(problem),
-            tiles=plan.tiles,
-            core_seconds=chip.op_seconds + plan.seconds,
-            mxu_seconds=problem.mxu_seconds,
-            vpu_seconds=plan.vector_seconds,
+            vmem_bytes=pipeline.least_vmem_bytes(streamed),
+            tiles=run.tiles,
+            core_seconds=chip.op_seconds + run.seconds,
+            mxu_seconds=streamed.mxu_seconds,
+            vpu_seconds=run.vector_seconds,
             hbm_seconds=hbm_bytes / machine.hbm_rate,
-            prefetchable_seconds=self._prefetchable(work.accesses, plan.memory_seconds - compute),
+            prefetchable_seconds=self._prefetchable(work.accesses, run.memory_seconds - compute),
             unmodelled=work.unmodelled,
         )
 
@@ -205,19 +205,19 @@ class TensorCore:
         return max(min((spare - room) / self._machine.hbm_rate, memory_bound_seconds), 0.0)
 
 
-def _compiler_plan(problem: Problem, work: Work, window: dict[str, Any] | None) -> Plan | None:
+def _recorded_run(streamed: StreamedMatmul, work: Work, window: dict[str, Any] | None) -> TiledRun | None:
     if not window or not work.main or work.main.opcode != "convolution":
         return None
-    lhs_roles, _, out_roles = work.matmuls[0].roles
+    lhs_letters, _, out_letters = work.matmuls[0].letters
     lhs = _window_dims(work.main.operands[0].shape, window.get("input_window_bounds"))
     out = _window_dims(work.main.shape, window.get("output_window_bounds"))
     if not lhs or not out:
         return None
-    batch, m, n = (extent(out, out_roles, role) for role in "bmn")
-    whole_k = extent(work.main.operands[0].shape.dims, lhs_roles, "k")
-    k = max(problem.k * extent(lhs, lhs_roles, "k") // whole_k, 1)
-    sizes = min(batch, problem.batch), min(m, problem.m), min(n, problem.n), k
-    return pipeline.plan_with(problem, *sizes, from_compiler=True)
+    batch, m, n = (extent(out, out_letters, letter) for letter in "bmn")
+    whole_k = extent(work.main.operands[0].shape.dims, lhs_letters, "k")
+    k = max(streamed.k * extent(lhs, lhs_letters, "k") // whole_k, 1)
+    sizes = min(batch, streamed.batch), min(m, streamed.m), min(n, streamed.n), k
+    return pipeline.run_with(streamed, *sizes, from_compiler=True)
 
 
 def _window_dims(shape: Shape, bounds: Any) -> list[int] | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
+from hlotool.analysis.asynchronous import start_of
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.in_flight import Flight, InFlight
 from hlotool.hlo import Computation, Instruction, opcodes
@@ -46,38 +48,32 @@ _LONGEST_SECONDS = 1e100  # far enough from the largest float that no total over
 _COSTLIEST_BRANCH = OpCost(assumptions=("A conditional counts as its costliest branch.",))
 
 
-class Player:
+def play(computation: Computation, machine: Machine, costs: _Costs, trips: _Trips) -> Timeline:
     """Each computation is played once, however often it runs."""
 
-    def __init__(self, machine: Machine, costs: _Costs, trips: _Trips) -> None:
-        self.machine = machine
-        self.costs = costs
-        self.trips = trips
-        self._played: dict[Computation, Timeline] = {}
+    @cache
+    def once(computation: Computation) -> Timeline:
+        return _Run(Timeline(computation), machine, costs).play(trips, once)
 
-    def play(self, computation: Computation) -> Timeline:
-        if computation not in self._played:
-            self._played[computation] = _Run(self, computation).play()
-        return self._played[computation]
+    return once(computation)
 
 
 class _Run:
-    def __init__(self, player: Player, computation: Computation) -> None:
-        self._player = player
-        self._timeline = Timeline(computation)
-        self._engines = InFlight(player.machine)
+    def __init__(self, timeline: Timeline, machine: Machine, costs: _Costs) -> None:
+        self._timeline, self._machine, self._costs = timeline, machine, costs
+        self._engines = InFlight(machine)
         self._flights: dict[Flight, OpCost] = {}
         self._started: dict[object, Flight] = {}
-        self._chains: dict[Instruction, object] = {}
+        self._chains: dict[Instruction | None, object] = {}
         self._prefetched_seconds = 0.0
-        self._most_prefetched = player.machine.spare_vmem_bytes / player.machine.hbm_rate
+        self._most_prefetched = machine.spare_vmem_bytes / machine.hbm_rate
 
-    def play(self) -> Timeline:
+    def play(self, trips: _Trips, play_callee: Callable[[Computation], Timeline]) -> Timeline:
         timeline = self._timeline
         for instruction in timeline.computation.instructions:
             if instruction.opcode in opcodes.CONTROL_FLOW:
-                self._control(instruction)
-            elif (cost := self._player.costs(instruction)) is not FREE:
+                self._control(instruction, list(map(play_callee, instruction.callees)), trips)
+            elif (cost := self._costs(instruction)) is not FREE:
                 self._op(instruction, cost)
         for flight in self._engines.pending:
             self._wait(flight)
@@ -89,23 +85,20 @@ class _Run:
 
     def _op(self, instruction: Instruction, cost: OpCost) -> None:
         # The compiler prefetches only behind other work, which a program's first op doesn't have.
-        if cost.prefetched and not cost.transfer and not cost.role and self._follows_other_work():
+        if cost.prefetched and not cost.transfer and not cost.phase and self._follows_other_work():
             cost = min(cost.prefetched, cost, key=lambda way: way.core_seconds - self._saving(way))
         if cost.assumptions or cost.unmodelled:
             self._timeline.notes.append((instruction, cost))
-        self._timeline.hbm_seconds += cost.hbm_bytes / self._player.machine.hbm_rate
+        self._timeline.hbm_seconds += cost.hbm_bytes / self._machine.hbm_rate
         if cost.core_seconds:
             self._compute(instruction, cost)
-        if cost.role == "start" and cost.chain is not None:
-            self._chains[instruction] = cost.chain
+        if cost.phase == "start":
+            self._chains[instruction] = instruction if cost.chain is None else cost.chain
         if cost.transfer and cost.transfer.seconds:
             self._issue(instruction, cost)
-        elif cost.role == "done":
-            start = instruction.operands[0] if instruction.operands else instruction
-            while opcodes.is_async_update(start.opcode) and start.operands:
-                start = start.operands[0]
+        elif cost.phase == "done":
             # A done whose start isn't here finishes a transfer that its own computation waited for.
-            flight = self._started.get(cost.chain or self._chains.get(start, start))
+            flight = self._started.get(cost.chain or self._chains.get(start_of(instruction)))
             if flight:
                 self._wait(flight)
 
@@ -132,10 +125,10 @@ class _Run:
             instruction, transfer, transfer.seconds, cost.chain if transfer.driver == "fused" else None
         )
         self._flights[flight] = cost
-        if cost.role != "ahead":
-            self._started[instruction if cost.chain is None else cost.chain] = flight
+        if cost.phase == "start":
+            self._started[self._chains[instruction]] = flight
         self._engines.issue(flight)
-        if not cost.role or transfer.driver == "blocking":
+        if not cost.phase or transfer.driver == "blocking":
             self._wait(flight)
         elif transfer.lead_seconds:
             start = self._engines.now
@@ -151,10 +144,9 @@ class _Run:
             )
             self._prefetched_seconds = min(self._prefetched_seconds + waited, self._most_prefetched)
 
-    def _control(self, instruction: Instruction) -> None:
-        bodies = [self._player.play(callee) for callee in instruction.callees]
+    def _control(self, instruction: Instruction, bodies: list[Timeline], trips_of: _Trips) -> None:
         if instruction.opcode == "while":
-            trips = self._player.trips(instruction)
+            trips = trips_of(instruction)
             if trips is None:
                 self._timeline.notes.append((instruction, _UNKNOWN_TRIPS))
             trips = 1 if trips is None else trips

@@ -88,7 +88,10 @@ class VectorWork:
 def vector_seconds(work: VectorWork, machine: Machine, efficiency: float) -> float:
     chip = machine.chip
     ops = work.ops - work.bf16_ops * (1 - 1 / chip.vpu_bf16_speedup)
-    ops += work.software_ops * chip.vpu_software_math + work.fp8_ops * (chip.fp8_speedup <= 1)
+    if chip.vpu_software_math:
+        ops += work.software_ops
+    if chip.fp8_speedup <= 1:
+        ops += work.fp8_ops
     # The ALUs, the transcendental unit and the cross-lane unit each have their own slots in a bundle.
     cycles = max(
         ops / chip.vpu_alus,
@@ -116,7 +119,7 @@ def _arithmetic(node: Node) -> VectorWork:
     return VectorWork(count, ops, bf16_ops=ops if node.shape.dtype == "bf16" else 0)
 
 
-def _shuffle(node: Node) -> VectorWork:
+def _one_op(node: Node) -> VectorWork:
     return VectorWork(0, node.shape.element_count)
 
 
@@ -128,7 +131,7 @@ def _convert(node: Node) -> VectorWork:
         return _NONE
     count, has_fp8 = node.shape.element_count, any(dtype.startswith("f8") for dtype in types)
     ops = count / (2 if types == ("f32", "bf16") else 1)
-    return VectorWork(0, ops, fp8_ops=has_fp8 * _FP8_CONVERSION_OPS * count)
+    return VectorWork(0, ops, fp8_ops=_FP8_CONVERSION_OPS * count if has_fp8 else 0)
 
 
 def _run(routine: _Routine, node: Node) -> VectorWork:
@@ -273,23 +276,19 @@ def _each(rule: _Rule, names: str) -> dict[str, _Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
+# Traits give the usual rule. The later entries are the opcodes that are unlike the rest of their family.
 RULES: dict[str, _Rule] = {
+    **dict.fromkeys(opcodes.MOVES | opcodes.FREE | {"bitcast-convert", "input"}, _nothing),
     **dict.fromkeys(opcodes.ELEMENTWISE, _arithmetic),
     **dict.fromkeys(opcodes.TRANSCENDENTAL, _transcendental),
     **_each(_divide, "divide remainder"),
-    **_each(_shuffle, "iota reduce-precision reverse"),
+    **_each(_one_op, "iota reduce-precision reverse"),
     **_each(_relayout, "copy dynamic-reshape reshape transpose"),
     **_each(_reduce_window, "reduce-window select-and-scatter"),
     **_each(_random, "rng rng-bit-generator"),
     **_each(_factorisation, "cholesky triangular-solve"),
     **_each(_normalisation, "batch-norm-grad batch-norm-inference batch-norm-training"),
     **_each(_mapped, "map scan"),
-    **_each(
-        _nothing,
-        """add-dependency after-all bitcast bitcast-convert broadcast concatenate constant domain
-        dynamic-slice dynamic-update-slice get-dimension-size get-tuple-element input opt-barrier pad
-        parameter partition-id replica-id rng-get-and-update-state set-dimension-size slice tuple""",
-    ),
     "convert": _convert,
     "reduce": _reduce,
     "gather": _gather,

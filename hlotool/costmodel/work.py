@@ -13,10 +13,8 @@ from hlotool.costmodel.region import Node, Region
 from hlotool.costmodel.vpu import VectorWork
 from hlotool.hlo import Shape, opcodes
 
-_SLICES = ("slice", "dynamic-slice", "gather")
-_UPDATES = ("dynamic-update-slice", "scatter")
 # A slice of one of these needs only that part of its operands.
-_POSITIONWISE = opcodes.ELEMENTWISE | {"bitcast", "bitcast-convert", "reshape", "transpose", "reverse"}
+_POSITIONWISE = opcodes.ELEMENTWISE | opcodes.REARRANGES | {"bitcast-convert", "reverse"}
 _COMPUTING = (opcodes.ELEMENTWISE | opcodes.MATMUL | {"reduce"}) - {"copy"}
 _F16_CONVERSION_OPS = 16  # sign, exponent and mantissa, then subnormals and infinities
 
@@ -46,7 +44,7 @@ class Work:
 def count_work(region: Region) -> Work:
     work = Work()
     written = [(node, shape) for node, shape in region.outputs if not _is_carried(node)]
-    in_place = {_source(node) for node, _ in written if _source(node).opcode in _UPDATES}
+    in_place = {_source(node) for node, _ in written if _source(node).opcode in opcodes.UPDATES}
     for node, _ in written:
         node.demand = 1.0
     for node in reversed(region.nodes):
@@ -70,13 +68,9 @@ def count_work(region: Region) -> Work:
 
 def _is_carried(node: Node) -> bool:
     """A fusion that drives a collective also hands on that collective's buffers, untouched."""
-    if node.opcode == "get-tuple-element" or _is_bookkeeping(node):
+    if node.opcode == "get-tuple-element" or node.target in BOOKKEEPING:
         return not node.operands or _is_carried(node.operands[0])
     return node.opcode == "input" or node.opcode in opcodes.COLLECTIVE
-
-
-def _is_bookkeeping(node: Node) -> bool:
-    return node.opcode == "custom-call" and node.instruction.string("custom_call_target") in BOOKKEEPING
 
 
 def _source(node: Node) -> Node:
@@ -100,7 +94,7 @@ def _demand_operands(node: Node, in_place: bool) -> None:
         node.opcode == "get-tuple-element" and operands[0].opcode == "input"
     ):
         return
-    if node.opcode in _SLICES:
+    if node.opcode in opcodes.SLICES:
         source, operands = operands[0], operands[1:]
         taken = node.demand * node.shape.element_count / max(source.shape.element_count, 1)
         # A gather reads a row again each time that it is asked for.
@@ -146,11 +140,11 @@ def _count_vector_work(node: Node, work: Work) -> None:
     counted = rule(node) if rule else library_vector_work(node) if node.opcode == "custom-call" else None
     if counted:
         work.vector.setdefault(min(node.sides, default=""), VectorWork()).add(counted, min(node.demand, 1))
-    elif node.opcode == "custom-call" and not _is_bookkeeping(node) and not library_matmul(node):
-        target = node.instruction.string("custom_call_target")
-        work.unmodelled = f"the custom call {target} is opaque: only its bytes count (see --custom-call)"
-    elif node.opcode != "custom-call" and node.opcode not in opcodes.COLLECTIVE:
-        work.unmodelled = f"there is no rule for the opcode {node.opcode}: only its bytes count"
+    elif node.opcode != "custom-call":
+        if node.opcode not in opcodes.COLLECTIVE:
+            work.unmodelled = f"there is no rule for the opcode {node.opcode}: only its bytes count"
+    elif node.target not in BOOKKEEPING and not library_matmul(node):
+        work.unmodelled = f"the custom call {node.target} is opaque: only its bytes count (see --custom-call)"
 
 
 def _count_f16_conversions(work: Work) -> None:
@@ -170,7 +164,7 @@ def _reads(node: Node) -> list[Access]:
 
 
 def _writes(node: Node, shape: Shape, work: Work, *, alone: bool) -> Iterator[Access]:
-    is_update = node.opcode in _UPDATES and _source(node.operands[0]).opcode == "input"
+    is_update = node.opcode in opcodes.UPDATES and _source(node.operands[0]).opcode == "input"
     if not is_update:
         yield Access(stored_bytes(shape), shape, "out")
     elif node.opcode == "scatter":

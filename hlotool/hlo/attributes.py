@@ -107,6 +107,11 @@ def padding(pad: Instruction) -> list[tuple[int, int, int]]:
     return [(part[0], part[1], part[2]) for part in parts]
 
 
+def frontend_attributes(instruction: Instruction) -> dict[str, str]:
+    """Those whose values are quoted text."""
+    return dict(re.findall(r'(\w+)="([^"]*)"', instruction.attr("frontend_attributes") or ""))
+
+
 def is_elided(constant: Instruction) -> bool:
     """Whether the dump left this constant's values out. Such a constant is unknown, not zero."""
     return constant.opcode == "constant" and "..." in constant.payload

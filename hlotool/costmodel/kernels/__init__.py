@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from hlotool.analysis.values import ValueFlow
 from hlotool.costmodel.kernels.call import Call, bind, plain_inputs
-from hlotool.costmodel.kernels.constants import Constants
 from hlotool.costmodel.kernels.counting import UncountableError, run
 from hlotool.costmodel.kernels.fallback import declared_work, kernel_config, opaque_work
 from hlotool.costmodel.kernels.grouped import grouped_inputs
 from hlotool.costmodel.kernels.splash import attention_inputs
 from hlotool.costmodel.kernels.totals import total, vmem_bytes
-from hlotool.costmodel.kernels.work import KernelWork
+from hlotool.costmodel.kernels.work import KERNEL_TARGET, KernelWork
 from hlotool.hlo import HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.kernel import Kernel
@@ -45,9 +45,7 @@ _DEFAULTS = KernelOptions()
 
 
 def is_kernel(instruction: Instruction) -> bool:
-    return (
-        instruction.opcode == "custom-call" and instruction.string("custom_call_target") == "tpu_custom_call"
-    )
+    return instruction.opcode == "custom-call" and instruction.string("custom_call_target") == KERNEL_TARGET
 
 
 def kernel_works(
@@ -81,8 +79,8 @@ def kernel_work(
 def _works(
     module: Module, kernels: dict[Instruction, Kernel | str], options: KernelOptions
 ) -> dict[Instruction, KernelWork]:
-    constants = Constants(module)
-    calls = {instruction: _bound(instruction, kernel, constants) for instruction, kernel in kernels.items()}
+    flow = ValueFlow(module)
+    calls = {instruction: _bound(instruction, kernel, flow) for instruction, kernel in kernels.items()}
     distinct = {_key(call): call for call in calls.values() if isinstance(call, Call)}
     counted = {key: _count(call, distinct.values(), options) for key, call in distinct.items()}
     return {
@@ -95,9 +93,9 @@ def _key(call: Call) -> object:
     return call.kernel, call.arrays, call.grid, tuple(call.tables.items())
 
 
-def _bound(instruction: Instruction, kernel: Kernel | str, constants: Constants) -> Call | str:
+def _bound(instruction: Instruction, kernel: Kernel | str, flow: ValueFlow) -> Call | str:
     try:
-        return kernel if isinstance(kernel, str) else bind(instruction, kernel, constants)
+        return kernel if isinstance(kernel, str) else bind(instruction, kernel, flow)
     except UncountableError as error:
         return f"the kernel's work can't be counted: {error}"
 

@@ -6,13 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hlotool.costmodel.kernels.constants import Constants
+from hlotool.analysis.values import ValueFlow
+from hlotool.costmodel.kernels.constants import constant_integers
 from hlotool.costmodel.kernels.counting import UncountableError
-from hlotool.costmodel.layouts import stored_bytes
+from hlotool.costmodel.layouts import HBM, VMEM, stored_bytes
 from hlotool.hlo import Instruction, Shape
 from hlotool.hlo.kernel import Kernel, grid_index
-
-_HBM, _VMEM = 0, 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +25,7 @@ class Array:
     @staticmethod
     def of(shape: Shape) -> Array:
         size, space = stored_bytes(shape), shape.memory_space
-        return Array(shape.dims, size, size / max(shape.unpadded_bytes, 1), space == _HBM, space == _VMEM)
+        return Array(shape.dims, size, size / max(shape.unpadded_bytes, 1), space == HBM, space == VMEM)
 
 
 @dataclass(frozen=True)
@@ -50,18 +49,18 @@ class Inputs:
     useful_flops: float = math.inf
 
 
-def bind(instruction: Instruction, kernel: Kernel, constants: Constants) -> Call:
+def bind(instruction: Instruction, kernel: Kernel, flow: ValueFlow) -> Call:
     dynamic = kernel.grid.count(None)
     operands = instruction.operands[dynamic:]
     shapes = [operand.shape for operand in operands] + list(instruction.shape.leaves())
     if len(shapes) > kernel.arguments or len(instruction.operands) < dynamic:
         raise UncountableError(f"it takes {kernel.arguments} buffers, but the call has {len(shapes)} arrays")
-    sizes = (constants.of(operand) or (None,) for operand in instruction.operands[:dynamic])
+    sizes = (constant_integers(operand, flow) or (None,) for operand in instruction.operands[:dynamic])
     tables = {
         number: values
         for number, (operand, buffer) in enumerate(zip(operands, kernel.buffers, strict=False))
         if buffer.space == "smem" and math.prod(buffer.dims) == operand.shape.element_count
-        if (values := constants.of(operand)) is not None
+        if (values := constant_integers(operand, flow)) is not None
     }
     grid = tuple(next(sizes)[0] if size is None else size for size in kernel.grid)
     return Call(kernel, tuple(map(Array.of, shapes)), len(operands), grid, tables)

@@ -14,9 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hlotool.costmodel.kernels.call import Call, Inputs
+from hlotool.costmodel.layouts import SUBLANES
 from hlotool.hlo.errors import HloError
-
-_SUBLANES = 8
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def grouped_inputs(call: Call, imbalance: float, sizes: Sequence[int] | None) ->
     grouped = _recognise(call)
     if grouped is None:
         return None
-    tile = -(-grouped.rows // grouped.tiles) if grouped.tiles else _SUBLANES
+    tile = -(-grouped.rows // grouped.tiles) if grouped.tiles else SUBLANES
     offsets, notes = _known_offsets(call, grouped, sizes) or _routed(grouped, tile, imbalance)
     flops = offsets[grouped.local] * grouped.flops_per_row
     if grouped.tiles is None:
@@ -48,8 +47,10 @@ def grouped_inputs(call: Call, imbalance: float, sizes: Sequence[int] | None) ->
         [min(row, grouped.tiles - 1) for _, row in visits],
         [0],
     ]
+    if grouped.first:
+        tables.insert(0, [len(visits)])
     grid = tuple(len(visits) if size is None else size for size in call.grid)
-    return Inputs(dict(enumerate([[len(visits)]] * grouped.first + tables)), grid, notes, flops)
+    return Inputs(dict(enumerate(tables)), grid, notes, flops)
 
 
 def _recognise(call: Call) -> _Grouped | None:
@@ -106,7 +107,8 @@ def _routed(grouped: _Grouped, tile: int, imbalance: float) -> tuple[list[int], 
     offsets = [0, *(round(offset) for offset in itertools.accumulate(sizes))]
     # Routed tokens all but never fill a whole number of tiles, even when they are balanced.
     for group in range(1, local):
-        offsets[group] += tile > 1 and offsets[group] % tile == 0 and offsets[group] < offsets[local]
+        if tile > 1 and offsets[group] % tile == 0 and offsets[group] < offsets[local]:
+            offsets[group] += 1
     shape = "balanced" if imbalance == 1 else f"uneven, the largest {imbalance:g} times the mean"
     note = f"A grouped matmul's groups are taken to be {shape}, and to meet inside tiles, which run twice."
     return offsets, (note,)
@@ -115,6 +117,8 @@ def _routed(grouped: _Grouped, tile: int, imbalance: float) -> tuple[list[int], 
 def _visits(offsets: Sequence[int], tile: int, *, empty_too: bool) -> list[tuple[int, int]]:
     visits: list[tuple[int, int]] = []
     for group, (start, stop) in enumerate(itertools.pairwise(offsets)):
-        tiles = range(start // tile, -(-stop // tile)) if stop > start else [start // tile] * empty_too
-        visits += ((group, row) for row in tiles)
+        if stop > start:
+            visits += ((group, row) for row in range(start // tile, -(-stop // tile)))
+        elif empty_too:
+            visits.append((group, start // tile))
     return visits

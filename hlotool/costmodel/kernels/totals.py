@@ -9,9 +9,10 @@ from dataclasses import replace
 from hlotool.costmodel.kernels.call import Call, Inputs
 from hlotool.costmodel.kernels.counting import Counts
 from hlotool.costmodel.kernels.work import KernelWork
+from hlotool.costmodel.layouts import LANES, SUBLANES
 from hlotool.hlo.kernel import Buffer, Copy, Matmul
+from hlotool.hlo.shape import round_up
 
-_LANES, _SUBLANES = 128, 8
 _UNKNOWN_LOOP = "a loop in the kernel runs as often as its data says, and is counted once (see --custom-call)"
 _ON_CHIP = ("vmem", "smem")
 _GUESSES = {
@@ -125,7 +126,7 @@ def vmem_bytes(call: Call) -> int:
 def _tiled_bytes(buffer: Buffer) -> int:
     *outer, rows, columns = (1, 1, *buffer.dims)
     packed = max(32 // buffer.bits, 1)
-    tile = min(max(_SUBLANES, packed), max(1 << max(rows - 1, 0).bit_length(), packed))
+    tile = min(max(SUBLANES, packed), max(1 << max(rows - 1, 0).bit_length(), packed))
     if len(buffer.dims) < 2:
         tile = 1
-    return math.prod(outer) * -(-rows // tile) * tile * -(-columns // _LANES) * _LANES * buffer.bits // 8
+    return math.prod(outer) * round_up(rows, tile) * round_up(columns, LANES) * buffer.bits // 8

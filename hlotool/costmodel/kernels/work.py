@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from hlotool.hlo.kernel import Matmul
 
+KERNEL_TARGET = "tpu_custom_call"
+
 
 @dataclass(frozen=True, slots=True)
 class KernelWork:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hlotool.analysis.aliasing import aliases, donors
+from hlotool.costmodel.memory.allocation import Allocation, Allocator, move_into
 from hlotool.costmodel.memory.liveness import Liveness, Value, leaves, subtree
-from hlotool.costmodel.memory.plan import Plan, Planner, move_into
-from hlotool.costmodel.memory.sharing import aliases, donors
 from hlotool.hlo import Computation, Instruction, Module, Shape
 from hlotool.hlo.gc_pause import gc_paused
 
@@ -43,10 +43,10 @@ class MemoryProfile:
 def peak_memory(module: Module) -> MemoryProfile:
     """The HBM that one device needs to run the instructions in the order in which they stand."""
     with gc_paused():
-        planner = Planner()
-        entry = planner.liveness(module.entry)
+        allocator = Allocator()
+        entry = allocator.liveness(module.entry)
         donated = _donations(module, entry)
-        slots = planner.assign(entry, donated)
+        slots = allocator.assign(entry, donated)
         # The runtime allocates the outputs before the program starts, and frees no argument until it ends.
         outputs = []
         reusing = {output: argument for argument, output in donated.items()}
@@ -56,16 +56,18 @@ def peak_memory(module: Module) -> MemoryProfile:
             elif output.size and slots[output].counted:
                 slots[output].counted = False
                 outputs.append(output)
-        plan = planner.plan(entry, slots, "entry")
-        held = {"argument": leaves(entry.parameters), "output": outputs, "constant": planner.constants()}
+        allocation = allocator.allocate(entry, slots, "entry")
+        held = {"argument": leaves(entry.parameters), "output": outputs, "constant": allocator.constants()}
         buffers = [_buffer(value, kind) for kind, values in held.items() for value in values if value.size]
         resident = sum(buffer.bytes for buffer in buffers)
-        buffers += (_buffer(value, "temporary") for value in plan.alive(plan.peak_time) if value.size)
+        buffers += (
+            _buffer(value, "temporary") for value in allocation.alive(allocation.peak_time) if value.size
+        )
         return MemoryProfile(
-            peak_bytes=resident + max(plan.in_use),
+            peak_bytes=resident + max(allocation.in_use),
             buffers=tuple(sorted(buffers, key=lambda buffer: -buffer.bytes)),
-            peak_instruction=_peak_instruction(plan),
-            profile=_profile(planner, plan, resident),
+            peak_instruction=_peak_instruction(allocation),
+            profile=_profile(allocator, allocation, resident),
         )
 
 
@@ -92,20 +94,20 @@ def _donations(module: Module, entry: Liveness) -> dict[Value, Value]:
     return donated
 
 
-def _peak_instruction(plan: Plan) -> Instruction:
-    while call := plan.busiest(plan.peak_time):
-        plan = call.plan
-    return plan.computation.instructions[plan.peak_time]
+def _peak_instruction(allocation: Allocation) -> Instruction:
+    while call := allocation.busiest(allocation.peak_time):
+        allocation = call.allocation
+    return allocation.computation.instructions[allocation.peak_time]
 
 
-def _profile(planner: Planner, entry: Plan, resident: int) -> dict[Computation, tuple[int, ...]]:
+def _profile(allocator: Allocator, entry: Allocation, resident: int) -> dict[Computation, tuple[int, ...]]:
     around = {entry: resident}
     profile: dict[Computation, tuple[int, ...]] = {}
-    for plan in reversed(planner.plans.values()):
-        base = around[plan]
-        in_use = tuple([base + size for size in plan.in_use])
-        profile[plan.computation] = tuple(map(max, in_use, profile.get(plan.computation, in_use)))
-        for calls in plan.nested.values():
+    for allocation in reversed(allocator.allocations.values()):
+        base = around[allocation]
+        in_use = tuple([base + size for size in allocation.in_use])
+        profile[allocation.computation] = tuple(map(max, in_use, profile.get(allocation.computation, in_use)))
+        for calls in allocation.nested.values():
             for size, call in calls:
-                around[call.plan] = max(around.get(call.plan, 0), base + size)
+                around[call.allocation] = max(around.get(call.allocation, 0), base + size)
     return profile

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from hlotool.costmodel.layouts import stored_bytes
-from hlotool.costmodel.memory.sharing import Path, aliases, updated_operand
+from hlotool.analysis.aliasing import Path, aliases, updated_operand
+from hlotool.costmodel.layouts import HBM, stored_bytes
 from hlotool.hlo import Computation, Instruction, Shape
 
-_HBM = 0
 _MARKERS = {"Sharding", "LayoutConstraint", "annotate_device_placement", "xla.sdy.FuncResultSharding"}
 
 
@@ -94,7 +93,7 @@ class Liveness:
             return tuple(
                 [self._new(instruction, part, given, (*path, n)) for n, part in enumerate(shape.elements)]
             )
-        size = stored_bytes(shape) if shape.memory_space == _HBM else 0
+        size = stored_bytes(shape) if shape.memory_space == HBM else 0
         self.values.append(Value(instruction, shape, size, self._time, self._time, path[-1] if path else 0))
         return self.values[-1]
 
@@ -109,8 +108,8 @@ class Liveness:
     def _opaque(self, instruction: Instruction) -> Tree:
         operands = self._read(instruction)
         if (
-            instruction.opcode == "custom-call"
-            and operands
+            operands
+            and instruction.opcode == "custom-call"
             and instruction.string("custom_call_target") in _MARKERS
         ):
             return operands[0]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hlotool.analysis.aliasing import aliases
 from hlotool.analysis.asynchronous import FUSED_DONE, FUSED_START, done_of, fused_chain, fused_marker
 from hlotool.analysis.collectives import collectives_in
-from hlotool.costmodel.memory.sharing import aliases
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 
 _WRAPPER_ONLY = ("async_execution_thread", "output_to_operand_aliasing")

@@ -6,8 +6,8 @@ import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from hlotool.analysis.aliasing import aliases, updated_operand
 from hlotool.costmodel.memory.liveness import Liveness, Value, leaves, subtree
-from hlotool.costmodel.memory.sharing import aliases, updated_operand
 from hlotool.hlo import Computation, Instruction, opcodes
 from hlotool.passes.schedule.facts import FREE, Facts
 

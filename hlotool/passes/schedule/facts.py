@@ -11,7 +11,7 @@ from hlotool.analysis.loops import TripCounts
 from hlotool.costmodel.cost import FREE as NO_COST
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory.liveness import Liveness
-from hlotool.costmodel.timeline import Player
+from hlotool.costmodel.timeline import play
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.passes.schedule.policy import Policy
 from hlotool.rewrite.base import PassContext
@@ -82,14 +82,14 @@ class Facts:
 
     def modelled_seconds(self, computation: Computation) -> float:
         """In its present order, on the cost model's own timeline: slower than ours, and finer."""
-        return Player(self._context.machine, self.cost, self.trips).play(computation).seconds
+        return play(computation, self._context.machine, self.cost, self.trips).seconds
 
     def busy_seconds(self, instruction: Instruction) -> float:
         """For how long nothing else can be issued. Callees must have been scheduled."""
         if instruction.opcode not in opcodes.CONTROL_FLOW:
             cost = self.cost(instruction)
             lead = cost.transfer.lead_seconds if cost.transfer else 0.0
-            return cost.core_seconds + lead if cost.role else cost.seconds
+            return cost.core_seconds + lead if cost.phase else cost.seconds
         once = max((self.run_seconds.get(callee, 0.0) for callee in instruction.callees), default=0.0)
         trips = self.trips(instruction) if instruction.opcode == "while" else None
         return once if trips is None else once * trips

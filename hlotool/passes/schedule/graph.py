@@ -80,7 +80,7 @@ class Graph:
         started = [
             cost.transfer
             for instruction, cost in zip(self.instructions, costs, strict=True)
-            if cost.role and cost.transfer and facts.links(instruction)
+            if cost.phase and cost.transfer and facts.links(instruction)
         ]
         if sum(transfer.seconds * (1 if transfer.driver == "fused" else -1) for transfer in started) <= 0:
             return []

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Unpack
 
+from hlotool.analysis.values import ValueFlow
 from hlotool.costmodel.kernels import KernelWork, kernel_works
 from hlotool.costmodel.kernels.call import Call, bind
-from hlotool.costmodel.kernels.constants import Constants
 from hlotool.costmodel.kernels.fallback import kernel_config
 from hlotool.costmodel.kernels.masks import Blocking, Mask
 from hlotool.costmodel.kernels.splash import attention_blocks
@@ -28,11 +28,11 @@ def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Ins
     """Those whose body could be read and counted."""
     from hlotool.xla.kernels import read_kernel  # loads jaxlib
 
-    known, constants = kernel_options(options), Constants(module)
+    known, flow = kernel_options(options), ValueFlow(module)
     window = known.attention_window
     works = kernel_works(module, read_kernel, options=known)
     calls = {
-        instruction: bind(instruction, read_kernel(kernel_config(instruction)["body"]), constants)
+        instruction: bind(instruction, read_kernel(kernel_config(instruction)["body"]), flow)
         for instruction, work in works.items()
         if work.source == "body"
     }

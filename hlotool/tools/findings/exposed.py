@@ -74,7 +74,7 @@ class _Advisor:
         self._machine = step.machine
         self._is_compiled = step.estimate.stage == "compiled"
         self._matmuls = {op.instruction: op for op in step.ops if op.cost.tiles}
-        drivers = {(t.kind, t.driver) for op, t in transfers if op.cost.role and t.driver != "blocking"}
+        drivers = {(t.kind, t.driver) for op, t in transfers if op.cost.phase and t.driver != "blocking"}
         # One that is asynchronous shows that the flag for its kind is set already.
         self._allowed = {kind for kind, _ in drivers} | set(step.machine.chip.asynchronous_by_default)
         offloads = any(driver == "sparsecore" for _, driver in drivers)

@@ -65,7 +65,7 @@ def _kept_bytes(op: OpEstimate) -> int:
 
 def _result_bytes(op: OpEstimate) -> int:
     shape = op.instruction.shape
-    if op.cost.role == "step" and shape.elements:
+    if op.cost.phase == "step" and shape.elements:
         shape = shape.elements[0]  # the others are the buffers of the collective that it drives
     return stored_bytes(shape)
 

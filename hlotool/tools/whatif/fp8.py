@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.tensorcore import TensorCore
-from hlotool.costmodel.timeline import Player, Timeline
+from hlotool.costmodel.timeline import Timeline, play
 from hlotool.hlo import Instruction
 from hlotool.tools.analyze.matmuls import FP8, is_matmul, narrowed, operand_bits, quantising_bytes, work_of
 from hlotool.tools.analyze.modelling import cost_model
@@ -36,8 +36,7 @@ def fp8(study: Study) -> Iterator[Alternative]:
         )
         return
     model, trips = cost_model(study.module, **study.options), _trip_counts(base.timeline)
-    player = Player(machine, lambda i: faster.get(i) or model.op(i), trips.get)
-    seconds = player.play(base.module.entry).seconds
+    seconds = play(base.module.entry, machine, lambda i: faster.get(i) or model.op(i), trips.get).seconds
     notes = ["changes results"]
     if any(op.cost.is_kernel and op.cost.matmul_flops for op in base.ops):
         notes.append("kernels unchanged")

@@ -1,4 +1,4 @@
-"""When an instruction may write its result over one of its operands."""
+"""Aliasing: when a result is in the place of an operand, or may be written over it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ Path = tuple[int, ...]  # into nested tuples
 _ALIAS = re.compile(r"\{([\d, ]*)\}\s*:\s*\(\s*(\d+)\s*(?:,\s*\{([\d, ]*)\})?")
 _DONOR = re.compile(r"\(\s*(\d+)\s*,\s*\{([\d, ]*)\}")
 _RECORDED = re.compile(r'\{"indices": ?\[([\d", ]*)\]')  # operands and then results, numbered together
-_UPDATES = ("dynamic-update-slice", "scatter")
 _OPERAND_BY_OPERAND = {"all-reduce", "scatter", "sort"}  # result i takes the place of operand i
 _SAME_POSITIONS = opcodes.ELEMENTWISE | {"bitcast-convert", "tuple"}
 
@@ -32,11 +31,11 @@ def donors(text: str | None) -> list[Path]:
 def updated_operand(instruction: Instruction, index: int) -> int | None:
     """The operand of which result `index` changes only a part, also from inside a fusion or an async call."""
     opcode = opcodes.synchronous(instruction.opcode)
-    if opcode in _UPDATES:
+    if opcode in opcodes.UPDATES:
         return index
     if opcode == "ragged-all-to-all":
         return 1
-    if opcode in ("fusion", "async", "call") and instruction.callees:
+    if opcode in opcodes.WRAPS and instruction.callees:
         return _updated_parameter(instruction.callees[0], index)
     return None
 

@@ -8,11 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from hlotool.analysis.aliasing import may_overwrite
 from hlotool.costmodel.memory.liveness import Liveness, Value, leaves
-from hlotool.costmodel.memory.sharing import may_overwrite
-from hlotool.hlo import Computation, Instruction
-
-_CALLS = ("call", "conditional")
+from hlotool.hlo import Computation, Instruction, opcodes
 
 
 @dataclass(eq=False, slots=True)
@@ -28,12 +26,12 @@ class Slot:
 class Nested:
     """A computation that runs during one instruction. It accounts for the `handed_over` slots meanwhile."""
 
-    plan: Plan
+    allocation: Allocation
     handed_over: list[Slot]
 
 
 @dataclass(eq=False)
-class Plan:
+class Allocation:
     computation: Computation
     slots: list[Slot]
     in_use: list[int]  # at each instruction, with whatever it calls
@@ -47,11 +45,11 @@ class Plan:
             if slot.counted and slot not in away and slot.values[0].start <= time <= slot.values[-1].end:
                 yield next(value for value in reversed(slot.values) if value.start <= time)
         if busiest:
-            yield from busiest.plan.alive(busiest.plan.peak_time)
+            yield from busiest.allocation.alive(busiest.allocation.peak_time)
 
     def busiest(self, time: int) -> Nested | None:
         calls = self.nested.get(time)
-        return max(calls, key=lambda call: call[0] + call[1].plan.peak)[1] if calls else None
+        return max(calls, key=lambda call: call[0] + call[1].allocation.peak)[1] if calls else None
 
     @cached_property
     def peak(self) -> int:
@@ -62,10 +60,10 @@ class Plan:
         return self.in_use.index(self.peak)
 
 
-class Planner:
+class Allocator:
     def __init__(self) -> None:
         self._liveness: dict[Computation, Liveness] = {}
-        self.plans: dict[object, Plan] = {}  # callees before their callers
+        self.allocations: dict[object, Allocation] = {}  # callees before their callers
 
     def liveness(self, computation: Computation) -> Liveness:
         if computation not in self._liveness:
@@ -91,38 +89,38 @@ class Planner:
                 slots[value].values.append(value)
         return slots
 
-    def plan(self, liveness: Liveness, slots: Mapping[Value, Slot], key: object) -> Plan:
+    def allocate(self, liveness: Liveness, slots: Mapping[Value, Slot], key: object) -> Allocation:
         distinct = [slot for slot in dict.fromkeys(slots.values()) if slot.counted]
         length = len(liveness.computation.instructions)
         changes = [0] * (length + 2)
         for slot in distinct:
             changes[slot.values[0].start] += slot.values[0].size
             changes[slot.values[-1].end + 1] -= slot.values[0].size
-        plan = Plan(liveness.computation, distinct, list(itertools.accumulate(changes[:length])))
+        allocation = Allocation(liveness.computation, distinct, list(itertools.accumulate(changes[:length])))
         for time, caller in liveness.control_flow:
             calls = (
                 self._loop(caller) if caller.opcode == "while" else self._calls(liveness, slots, caller, time)
             )
-            own = plan.in_use[time]
-            plan.nested[time] = [
+            own = allocation.in_use[time]
+            allocation.nested[time] = [
                 (own - sum(s.values[0].size for s in call.handed_over), call) for call in calls
             ]
-            peaks = (around + call.plan.peak for around, call in plan.nested[time])
-            plan.in_use[time] = max(peaks, default=own)
-        self.plans[key] = plan
-        return plan
+            peaks = (around + call.allocation.peak for around, call in allocation.nested[time])
+            allocation.in_use[time] = max(peaks, default=own)
+        self.allocations[key] = allocation
+        return allocation
 
     def _loop(self, loop: Instruction) -> Iterator[Nested]:
         """The caller holds the loop's state throughout, and the body builds the next state in its place."""
-        for role in ("body", "condition"):
-            inner = self.liveness(loop.callee(role))
-            if (inner, role) not in self.plans:
-                state = list(leaves(inner.parameters)) if role == "body" else []
+        for part in ("body", "condition"):
+            inner = self.liveness(loop.callee(part))
+            if (inner, part) not in self.allocations:
+                state = list(leaves(inner.parameters)) if part == "body" else []
                 slots = self.assign(inner, state)
                 for before, after in zip(state, leaves(inner.root), strict=False):
                     move_into(slots, before, after)
-                self.plan(inner, slots, (inner, role))
-            yield Nested(self.plans[inner, role], [])
+                self.allocate(inner, slots, (inner, part))
+            yield Nested(self.allocations[inner, part], [])
 
     def _calls(
         self, liveness: Liveness, slots: Mapping[Value, Slot], caller: Instruction, time: int
@@ -142,20 +140,20 @@ class Planner:
             }
             made = zip(leaves(inner.root), results, strict=False)
             placed = tuple(value for value, slot in made if slot and not slot.counted)
-            plan = self._callee(inner, {value: slot.counted for value, slot in given.items()}, placed)
-            yield Nested(plan, [slot for slot in {*given.values(), *results} if slot and slot.counted])
+            allocation = self._callee(inner, {value: slot.counted for value, slot in given.items()}, placed)
+            yield Nested(allocation, [slot for slot in {*given.values(), *results} if slot and slot.counted])
 
-    def _callee(self, inner: Liveness, given: dict[Value, bool], placed: tuple[Value, ...]) -> Plan:
+    def _callee(self, inner: Liveness, given: dict[Value, bool], placed: tuple[Value, ...]) -> Allocation:
         """`given` parameters are its to overwrite, and maybe to count. `placed` results have room already."""
         key = inner, tuple(given.items()), placed
-        if key not in self.plans:
+        if key not in self.allocations:
             slots = self.assign(inner, given)
             for value in filter(slots.__contains__, placed):
                 slots[value].counted = False
             for parameter, counted in given.items():
                 slots[parameter].counted = counted
-            self.plan(inner, slots, key)
-        return self.plans[key]
+            self.allocate(inner, slots, key)
+        return self.allocations[key]
 
 
 def move_into(slots: Mapping[Value, Slot], held: Value, result: Value) -> None:
@@ -182,7 +180,7 @@ def _reused(liveness: Liveness, slots: Mapping[Value, Slot], value: Value) -> Sl
     instruction = value.instruction
     if value.continues:
         return slots[value.continues] if free(value.continues) else None
-    if instruction.opcode in _CALLS:
+    if instruction.opcode in opcodes.CONTROL_FLOW:
         return None
     for number, operand in enumerate(instruction.operands):
         old = liveness.trees[operand]
