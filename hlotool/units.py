@@ -63,6 +63,10 @@ def brief_flops(flops: float) -> str:
     return _brief(flops, _FLOPS)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def _brief(value: float, units: Mapping[str, float]) -> str:
     unit = _unit(value, units)
     return f"{round(value / units[unit], 1 if units[unit] > 1 else 0):g} {unit}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import json
 from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import click
 
 from hlotool.cli.budgets import budget_options, enforce
-from hlotool.cli.options import model_options, module_option
+from hlotool.cli.options import as_is_option, model_options, module_option
 from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
@@ -19,6 +18,7 @@ from hlotool.inputs.loading import load
 from hlotool.report.html import estimate_html
 from hlotool.report.perfetto import estimate_trace
 from hlotool.report.terminal import estimate_text
+from hlotool.report.text import json_text
 from hlotool.tools.analyze import estimate
 from hlotool.tools.analyze.budgets import take_budget
 from hlotool.tools.findings import findings
@@ -29,7 +29,7 @@ from hlotool.tools.findings import findings
 @click.option("--sample", is_flag=True, help="Analyze the transformer step that comes with hlotool.")
 @module_option
 @model_options
-@click.option("--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet.")
+@as_is_option
 @click.option(
     "--format",
     "form",
@@ -63,7 +63,7 @@ def command(
     result = estimate(_module(dump, sample, choice), **options)
     if form == "json":
         found = {"findings": [finding.to_dict() for finding in findings(result)]} if with_findings else {}
-        text = json.dumps(result.to_dict() | found, indent=1) + "\n"
+        text = json_text(result.to_dict() | found)
     elif form == "html":
         text = estimate_html(result, findings(result))
     elif form == "perfetto":

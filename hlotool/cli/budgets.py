@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import click
 
+from hlotool.cli.options import together
 from hlotool.cli.output import say
 from hlotool.costmodel.estimate import Estimate
 from hlotool.tools.analyze.budgets import Budget
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
-
-_BUDGET_OPTIONS = [
+budget_options = together(
     click.option("--max-step-time", metavar="3.5ms", help="Exit 1 if a step takes longer."),
     click.option("--max-peak-memory", metavar="16GiB", help="Exit 1 if a device needs more HBM."),
     click.option(
@@ -36,13 +32,7 @@ _BUDGET_OPTIONS = [
     click.option(
         "--allow-unmodelled", is_flag=True, help="Let a time pass that leaves some instructions out."
     ),
-]
-
-
-def budget_options(command: _Command) -> _Command:
-    for option in reversed(_BUDGET_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 def enforce(budget: Budget, result: Estimate) -> None:

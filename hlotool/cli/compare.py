@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from hlotool.cli.options import machine_options
+from hlotool.cli.options import format_option, machine_options
 from hlotool.cli.output import output_option, write_result
-from hlotool.report.comparison import comparison_json, comparison_text
+from hlotool.report.comparison import comparison_text
+from hlotool.report.text import json_text
 from hlotool.tools.compare import compare
 
 
@@ -18,7 +19,7 @@ from hlotool.tools.compare import compare
 @click.argument("dump", metavar="[DUMP]", required=False)
 @click.option("--module", metavar="NAME|N", help="Which program, if not the one that took longest.")
 @machine_options
-@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@format_option
 @click.option(
     "--top", type=click.IntRange(min=0), default=20, show_default=True, help="Ops in the table; 0 for all."
 )
@@ -30,5 +31,9 @@ def command(profile: str, dump: str | None, form: str, top: int, output: Path | 
     for a profile that doesn't hold it.
     """
     comparison = compare(profile, dump, **options)
-    text = comparison_json(comparison) if form == "json" else comparison_text(comparison, top=top or None)
+    text = (
+        json_text(comparison.to_dict(), indent=2)
+        if form == "json"
+        else comparison_text(comparison, top=top or None)
+    )
     write_result(text, output)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 import click
 
-from hlotool.cli.options import model_options, module_option
+from hlotool.cli.options import as_is_option, format_option, model_options, module_option
 from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.inputs.loading import load
 from hlotool.report.diff import diff_text
+from hlotool.report.text import json_text
 from hlotool.tools.diff import diff
 
 
@@ -20,8 +20,8 @@ from hlotool.tools.diff import diff
 @click.argument("after", metavar="B")
 @module_option
 @model_options
-@click.option("--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet.")
-@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@as_is_option
+@format_option
 @click.option(
     "--top", type=click.IntRange(min=0), default=10, show_default=True, help="Changes to list; 0 for all."
 )
@@ -37,7 +37,7 @@ def command(
         raise click.UsageError("Only one of A and B can be standard input.")
     result = diff(load(before, module=choice), load(after, module=choice), **options)
     if form == "json":
-        text = json.dumps(result.to_dict(), indent=1) + "\n"
+        text = json_text(result.to_dict())
     else:
         text = diff_text(result, top=top or None, **terminal_style(output))
     write_result(text, output)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,26 +13,16 @@ from hlotool.machine.options import MachineOptions, ModelOptions, Option, option
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
+def together(*decorators: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    return lambda command: functools.reduce(lambda inner, add: add(inner), reversed(decorators), command)
+
+
 def flags(options: Mapping[str, Option]) -> Callable[[_Command], _Command]:
     """A flag for each keyword."""
-
-    def decorate(command: _Command) -> _Command:
-        for keyword, option in reversed(list(options.items())):
-            name = keyword.removesuffix("s") if option.is_mapping else keyword
-            command = click.option(
-                f"--{name.replace('_', '-')}",
-                keyword,
-                metavar=option.metavar,
-                help=option.help,
-                multiple=option.is_mapping,
-                callback=_reader(option),
-            )(command)
-        return command
-
-    return decorate
+    return together(*(_flag(keyword, option) for keyword, option in options.items()))
 
 
-def _reader(option: Option) -> Callable[[click.Context, click.Parameter, Any], Any]:
+def _flag(keyword: str, option: Option) -> Callable[[Any], Any]:
     def read(_: click.Context, __: click.Parameter, given: Any) -> Any:
         try:
             if option.is_mapping:
@@ -42,12 +33,26 @@ def _reader(option: Option) -> Callable[[click.Context, click.Parameter, Any], A
             typed = " ".join(given) if option.is_mapping else given
             raise click.BadParameter(f"can't read {typed!r} as {option.metavar}. {option.help}") from None
 
-    return read
+    name = (keyword.removesuffix("s") if option.is_mapping else keyword).replace("_", "-")
+    return click.option(
+        f"--{name}",
+        keyword,
+        metavar=option.metavar,
+        help=option.help,
+        multiple=option.is_mapping,
+        callback=read,
+    )
 
 
 machine_options = flags(options_of(MachineOptions))
 model_options = flags(options_of(ModelOptions))
 dump_argument = click.argument("dump", metavar="DUMP")
+format_option = click.option(
+    "--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True
+)
+as_is_option = click.option(
+    "--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet."
+)
 module_option = click.option(
     "--module", "choice", metavar="NAME|N", help="Which module, where DUMP holds several."
 )

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 import click
 
-from hlotool.cli.options import dump_argument, flags, model_options, module_option
+from hlotool.cli.options import (
+    dump_argument,
+    flags,
+    format_option,
+    model_options,
+    module_option,
+)
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.inputs.loading import load
 from hlotool.machine.options import Option
+from hlotool.report.text import json_text
 from hlotool.report.whatif import whatif_text
 from hlotool.tools.whatif import AXES, whatif
 from hlotool.units import read_bytes
@@ -41,7 +47,7 @@ _OWN_OPTIONS = {
 @module_option
 @model_options
 @flags(_OWN_OPTIONS)
-@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@format_option
 @click.option("--all", "full", is_flag=True, help="Give every row's flags, and every assumption.")
 @click.option("-q", "--quiet", is_flag=True, help="Don't report progress.")
 @output_option
@@ -56,7 +62,7 @@ def command(
     options["gradient_bytes"] = options.pop("gradient_size")
     result = whatif(load(dump, module=choice), progress=progress, **options)
     if form == "json":
-        text = json.dumps(result.to_dict(), indent=1) + "\n"
+        text = json_text(result.to_dict())
     else:
         text = whatif_text(result, full=full, **terminal_style(output))
     write_result(text, output)

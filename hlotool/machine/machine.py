@@ -48,7 +48,8 @@ class Machine:
     @cached_property
     def compute_cores(self) -> int:
         """The TensorCores of one device that compute."""
-        return self.chip.cores // self.devices_per_chip - (self.collectives == "coprocessor")
+        cores = self.chip.cores // self.devices_per_chip
+        return cores - 1 if self.collectives == "coprocessor" else cores
 
     @property
     def sparsecores(self) -> int:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import combinations, pairwise, product
+from itertools import combinations, product
 
-from hlotool.hlo import Module, opcodes
-from hlotool.hlo.groups import replica_groups
 from hlotool.machine.machine import Machine, topology_text
 
 Place = tuple[int, ...]
 """A chip's coordinates, then the core."""
-
-_TELLING_SHARE = 0.05
 
 
 def places(machine: Machine) -> Sequence[Place]:
@@ -78,25 +73,3 @@ def _split_axes(sides: tuple[int, ...], mesh: tuple[int, ...]) -> list[tuple[int
 def _factorings(size: int, sides: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     divisors = ([n for n in range(1, side + 1) if side % n == 0 == size % n] for side in sides)
     return (taken for taken in product(*divisors) if math.prod(taken) == size)
-
-
-def infer_mesh(module: Module, devices: int) -> tuple[int, ...] | None:
-    """The mesh of a slice whose axes are the module's replica groups, or None if they show none.
-
-    Groups that carry little are ignored: the partitioner makes odd ones to reshard small arrays.
-    """
-    carried: Counter[tuple[int, int]] = Counter()
-    for instruction in module.instructions():
-        if opcodes.synchronous(instruction.opcode) in opcodes.COLLECTIVE and instruction.operands:
-            group = next(iter(replica_groups(instruction)), ())
-            if len(group) > 1 and group[-1] - group[0] == (group[1] - group[0]) * (len(group) - 1):
-                size = max(instruction.shape.unpadded_bytes, instruction.operands[0].shape.unpadded_bytes)
-                carried[group[1] - group[0], len(group)] += size
-    cuts = {1, devices}
-    for (stride, size), amount in carried.most_common():
-        wanted = sorted(cuts | {min(stride, devices), min(stride * size, devices)})
-        nests = stride > 0 and all(outer % inner == 0 for inner, outer in pairwise(wanted))
-        if nests and amount >= _TELLING_SHARE * carried.total():
-            cuts = set(wanted)
-    mesh = tuple(outer // inner for inner, outer in pairwise(sorted(cuts)))[::-1]
-    return mesh if len(mesh) > 1 else None

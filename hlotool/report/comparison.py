@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import re
-
+from hlotool.report.parts import (
+    figure_column,
+    label_column,
+    render,
+    titled_table,
+)
+from hlotool.report.text import printable
 from hlotool.tools.compare.result import ComparedOp, Comparison
 from hlotool.units import seconds_text
 
-_HEADINGS = ("op", "runs", "share", "measured", "predicted", "error", "on")
 _LONGEST_NAME = 40
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-
-
-def comparison_json(comparison: Comparison) -> str:
-    return json.dumps(comparison.to_dict(), indent=2) + "\n"
+_WIDE_ENOUGH = 200
 
 
 def comparison_text(comparison: Comparison, *, top: int | None = None) -> str:
@@ -28,8 +27,7 @@ def comparison_text(comparison: Comparison, *, top: int | None = None) -> str:
         _section("Notes", [*comparison.notes]),
         _section("Assumed", [*comparison.assumptions]),
     ]
-    # Names come from the profile, and must not reach a terminal as escapes.
-    return _CONTROL_CHARACTERS.sub("?", "\n\n".join("\n".join(lines) for lines in sections if lines)) + "\n"
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines) + "\n"
 
 
 def _summary(comparison: Comparison) -> list[str]:
@@ -51,15 +49,14 @@ def _summary(comparison: Comparison) -> list[str]:
 
 def _table(comparison: Comparison, top: int | None) -> list[str]:
     shown, whole = comparison.ops[:top], comparison.op_seconds or 1.0
-    rows = [_HEADINGS, *(_row(op, whole) for op in shown)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>>>>><", widths, strict=True))
-        for row in rows
-    ]
+    figures = map(figure_column, ("runs", "share", "measured", "predicted", "error"))
+    table = titled_table(label_column("op"), *figures, label_column("on"))
+    for op in shown:
+        table.add_row(*map(printable, _row(op, whole)))
+    lines = render([table], width=_WIDE_ENOUGH).splitlines()
     if rest := len(comparison.ops) - len(shown):
         lines.append(f"and {rest:,} more; --top 0 lists all")
-    return [line.rstrip() for line in lines]
+    return lines
 
 
 def _row(op: ComparedOp, whole_seconds: float) -> tuple[str, ...]:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
-from hlotool.report.terminal import heading, render
-from hlotool.report.text import printable
+from hlotool.report.parts import (
+    Parts,
+    bullets,
+    figure_column,
+    grid,
+    heading,
+    label_column,
+    prose_column,
+    render,
+    titled_table,
+)
+from hlotool.report.text import first_few, printable
 from hlotool.tools.diff import Change, Diff
 from hlotool.units import bytes_text, flops_text, seconds_text
 
@@ -27,24 +35,26 @@ _FAMILIES = 6
 
 def diff_text(diff: Diff, *, top: int | None = 10, width: int = 100, colour: bool = False) -> str:
     """`top` is the number of changes to list, or None for all."""
-    parts = [*_totals(diff), *(_changes(diff, top) if diff.changes else _no_change(diff)), *_notes(diff)]
+    changes = (
+        _changes(diff, top) if diff.changes else [heading(f"No op changed ({diff.unchanged_ops:,} matched).")]
+    )
+    parts = [*_totals(diff), *changes, *bullets("Notes", diff.notes)]
     return render(parts, width=width, colour=colour)
 
 
 def _signed(delta: float, text: Callable[[float], str] = seconds_text) -> Text:
     delta = round(delta, 13)  # what is left of equal sums that were added in another order
-    return Text(f"{'+' * (delta > 0)}{text(delta)}", style="red" if delta > 0 else "green" if delta else "")
+    if delta > 0:
+        return Text(f"+{text(delta)}", style="red")
+    return Text(text(delta), style="green" if delta else "")
 
 
-def _totals(diff: Diff) -> Iterator[RenderableType]:
+def _totals(diff: Diff) -> Parts:
     for label, side in (("Before", diff.before), ("After ", diff.after)):
         yield Text(
             printable(f"{label}  {side.module.name[:40]}, {side.stage}, on {side.machine}"), style="bold"
         )
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column()
-    for title in ("before", "after", "change", ""):
-        table.add_column(title, justify="right", no_wrap=True)
+    table = titled_table("", *map(figure_column, ("before", "after", "change", "")))
     for label, key, text in _TOTALS:
         old, new = getattr(diff.before, key), getattr(diff.after, key)
         if abs(new - old) <= _ROUNDING * old:
@@ -60,13 +70,8 @@ def _totals(diff: Diff) -> Iterator[RenderableType]:
             yield Text(f"{label}, it DOES NOT FIT in {bytes_text(side.machine.hbm_bytes)}.", style="bold red")
 
 
-def _no_change(diff: Diff) -> Iterator[RenderableType]:
-    yield heading(f"No op changed ({diff.unchanged_ops:,} matched).")
-
-
-def _changes(diff: Diff, top: int | None) -> Iterator[RenderableType]:
-    families = Table.grid(padding=(0, 2))
-    families.add_column(justify="right")
+def _changes(diff: Diff, top: int | None) -> Parts:
+    families = grid(figure_column())
     for family, delta in list(diff.by_family.items())[:_FAMILIES]:
         if abs(delta) > _ROUNDING * diff.before.step_seconds:
             families.add_row(_signed(delta), printable(family))
@@ -75,10 +80,7 @@ def _changes(diff: Diff, top: int | None) -> Iterator[RenderableType]:
         yield families
     counts = [f"{count:,} {kind}" for kind, count in Counter(c.kind for c in diff.changes).most_common()]
     yield heading(f"Ops: {', '.join(counts)}, {diff.unchanged_ops:,} the same")
-    table = Table.grid(padding=(0, 2))
-    table.add_column(justify="right", no_wrap=True)
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
+    table = grid(figure_column(), label_column(), prose_column())
     for change in diff.changes[:top]:
         table.add_row(_signed(change.delta_seconds), change.kind, _description(change))
     if rest := diff.changes[len(table.rows) :]:
@@ -88,22 +90,9 @@ def _changes(diff: Diff, top: int | None) -> Iterator[RenderableType]:
 
 
 def _description(change: Change) -> Text:
-    sides = [
-        ops[0].name[:40] + f" and {len(ops) - 1} more" * (len(ops) > 1)
-        for ops in (change.before, change.after)
-        if ops
-    ]
-    phase = f"{change.phase} " * (change.phase != "other")
+    sides = [first_few([op.name[:40] for op in ops]) for ops in (change.before, change.after) if ops]
+    phase = "" if change.phase == "other" else f"{change.phase} "
     where = f" at {change.source}" if change.source else ""
     title = Text(printable(f"{phase}{change.family}{where}"))
     names = " -> ".join(dict.fromkeys(sides))
     return Text.assemble(title, (f" ({printable(names)})\n", "dim"), printable("; ".join(change.details)))
-
-
-def _notes(diff: Diff) -> Iterator[RenderableType]:
-    if notes := diff.notes:
-        table = Table.grid(padding=(0, 1))
-        for note in notes:
-            table.add_row("-", printable(note))
-        yield heading("Notes")
-        yield table

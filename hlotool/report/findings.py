@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
+from hlotool.report.parts import (
+    Parts,
+    figure_column,
+    grid,
+    heading,
+    prose_column,
+)
 from hlotool.report.text import printable
 from hlotool.tools.findings import Finding
 from hlotool.units import bytes_text, seconds_text
@@ -15,17 +20,15 @@ from hlotool.units import bytes_text, seconds_text
 _MOST_FINDINGS = 3
 
 
-def findings_parts(found: Sequence[Finding], step_seconds: float, *, full: bool) -> Iterator[RenderableType]:
+def findings_parts(found: Sequence[Finding], step_seconds: float, *, full: bool) -> Parts:
     """Without `full`, only the first few."""
     if not found:
-        yield Text("\nNo findings.", style="bold")
+        yield heading("No findings.")
         return
     shown = found if full else found[:_MOST_FINDINGS]
     rest = f" ({len(found) - len(shown)} more with --all)" if len(shown) < len(found) else ""
-    yield Text(f"\nFindings, with the most that each could gain{rest}", style="bold")
-    table = Table.grid(padding=(0, 2))
-    table.add_column(justify="right", no_wrap=True)
-    table.add_column(overflow="fold")
+    yield heading(f"Findings, with the most that each could gain{rest}")
+    table = grid(figure_column(), prose_column())
     previous = None
     for finding in shown:
         where = " ".join(

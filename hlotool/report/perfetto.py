@@ -13,10 +13,8 @@ from typing import Any
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Instruction
 from hlotool.hlo.sources import source_location
-from hlotool.report.lanes import LANE_TITLES
-from hlotool.report.terminal import PLACES
-from hlotool.report.text import printable
-from hlotool.tools.analyze.breakdowns.lanes import LANES, Bar, Nest, Sheet, sheets
+from hlotool.report.text import LANE_TITLES, RESOURCE_TITLES, printable
+from hlotool.tools.analyze.breakdowns.drawing import Bar, Nest, Sheet, sheets
 from hlotool.tools.analyze.breakdowns.scopes import Scopes
 
 SCHEMA = 1
@@ -29,7 +27,7 @@ _Rows = dict[str, int]
 
 def estimate_trace(estimate: Estimate) -> str:
     trace = _Trace(estimate)
-    trace.add(sheets(estimate)[-1], 0.0, dict.fromkeys(LANES, 0))
+    trace.add(sheets(estimate)[-1], 0.0, dict.fromkeys(LANE_TITLES, 0))
     about = {
         "schema": SCHEMA,
         "machine": printable(str(estimate.machine)),
@@ -71,9 +69,10 @@ class _Trace:
             # Loops within loops multiply, so the whole trace has a limit too.
             is_full = sum(map(len, self._tracks.values())) > _MOST_SLICES
             is_shown = not is_full and (trips <= _TRIPS_SHOWN or trip < _TRIPS_SHOWN - 2 or trip == trips - 1)
-            count = 1 if is_shown else trips - trip - (not is_full)
+            last_shown = 0 if is_full else 1
+            count = 1 if is_shown else trips - trip - last_shown
             which = f"trip {trip + 1:,}" if count == 1 else f"trips {trip + 1:,} to {trip + count:,}"
-            name = printable(nest.label) + f", {which} of {trips:,}" * (trips > 1)
+            name = printable(f"{nest.label}, {which} of {trips:,}" if trips > 1 else nest.label)
             event = {"name": name, "cat": "control", "args": {"trips": count}}
             self._tracks["control", rows["control"]].append((start + trip * period, count * period, event))
             if is_shown:
@@ -86,7 +85,7 @@ class _Trace:
         ends: dict[object, float] = defaultdict(lambda: start)
         for (lane, row, resource), seconds in body.busy.items():
             on_core = lane in ("tensorcore", "wait")  # these two take turns
-            what = PLACES.get(resource, resource) if on_core else "transfers"
+            what = RESOURCE_TITLES.get(resource, resource) if on_core else "transfers"
             event = {"name": f"{what} in {trips:,} trips", "cat": resource, "args": {"folded_trips": trips}}
             turn = on_core or (lane, row)
             self._tracks[lane, rows[lane] + row].append((ends[turn], trips * seconds, event))
@@ -104,15 +103,16 @@ class _Trace:
                 "matmul_flops": round(cost.matmul_flops),
                 "hbm_bytes": round(cost.hbm_bytes),
             }
-        name = "wait for " * (bar.span.lane == "wait") + printable(instruction.name)
+        name = printable(f"wait for {instruction.name}" if bar.span.lane == "wait" else instruction.name)
         return {"name": name, "cat": bar.resource, "args": self._origins[instruction]}
 
     def events(self) -> list[dict[str, Any]]:
         title = f"{self._estimate.module.name} on {self._estimate.machine}, modelled"
         events = [_about("process_name", 0, name=printable(title))]
-        in_order = sorted(self._tracks, key=lambda track: (LANES.index(track[0]), track[1]))
+        in_order = sorted(self._tracks, key=lambda track: (list(LANE_TITLES).index(track[0]), track[1]))
         for thread, (lane, row) in enumerate(in_order, start=_PROCESS + 1):
-            events.append(_about("thread_name", thread, name=LANE_TITLES[lane] + f" ({row + 1})" * (row > 0)))
+            name = f"{LANE_TITLES[lane]} ({row + 1})" if row else LANE_TITLES[lane]
+            events.append(_about("thread_name", thread, name=name))
             events.append(_about("thread_sort_index", thread, sort_index=thread))
             # In whole nanoseconds, as Perfetto counts: it drops a slice that overlaps another by even one.
             end = 0

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import groupby
 
-from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
-from hlotool.report.terminal import heading, render
-from hlotool.report.text import printable
+from hlotool.report.parts import (
+    Parts,
+    bullets,
+    figure_column,
+    grid,
+    heading,
+    prose_column,
+    render,
+    titled_table,
+)
+from hlotool.report.text import first_few, printable
 from hlotool.tools.plan.results import Entry, Plan
 from hlotool.units import bytes_text, seconds_text
 
@@ -30,15 +36,15 @@ def plan_text(plan: Plan, *, full: bool = False, width: int = 120, colour: bool 
     return render(parts, width=width, colour=colour)
 
 
-def _summary(plan: Plan) -> Iterator[RenderableType]:
+def _summary(plan: Plan) -> Parts:
     machine, count = plan.machine, len(plan.ranked) + len(plan.dropped)
     fixed = "".join(f" {name}={label}" for name, label in plan.fixed_choices.items())
-    title = f"{machine}, {machine.devices} devices{',' * bool(fixed)}{fixed}"
+    title = f"{machine}, {machine.devices} devices{',' if fixed else ''}{fixed}"
     yield Text(printable(f"{title}: {len(plan.ranked)} of {count} candidates ranked"), style="bold")
     if plan.best is None:
         yield Text("No candidate can run.", style="bold red")
         return
-    table = Table.grid(padding=(0, 2))
+    table = grid()
     table.add_row("Best", Text(_name(plan.best, plan), style="bold cyan"))
     table.add_row("Its mesh", printable(_mesh_call(plan.best, plan)))
     if plan.best.tied_with:
@@ -61,23 +67,19 @@ def _mesh_call(entry: Entry, plan: Plan) -> str:
     return f"Mesh(mesh_utils.{devices}, allow_split_physical_axes=True), {tuple(candidate.mesh)})"
 
 
-def _ranking(plan: Plan, full: bool) -> Iterator[RenderableType]:
+def _ranking(plan: Plan, full: bool) -> Parts:
     if not plan.ranked:
         return
     shown = plan.ranked if full else plan.ranked[:_MOST_RANKED]
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("#", justify="right", no_wrap=True)
-    table.add_column("Candidate", overflow="fold")
-    for title in ("tokens/s", "step", "HBM"):
-        table.add_column(title, justify="right", no_wrap=True)
-    table.add_column("ties", max_width=14, overflow="fold")
-    table.add_column("Where a token loses time to the best", overflow="fold")
+    figures = map(figure_column, ("tokens/s", "step", "HBM"))
+    remarks = prose_column("ties", max_width=14), prose_column("Where a token loses time to the best")
+    table = titled_table(figure_column("#"), prose_column("Candidate"), *figures, *remarks)
     for entry in shown:
         assert entry.figures is not None and entry.tokens_per_second is not None
         rate = entry.tokens_per_second
         table.add_row(
             str(entry.rank),
-            _name(entry, plan) + " (compiled)" * (entry.figures.stage == "compiled"),
+            _name(entry, plan) + (" (compiled)" if entry.figures.stage == "compiled" else ""),
             f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
             seconds_text(entry.figures.step_seconds),
             bytes_text(entry.figures.peak_hbm_bytes),
@@ -90,16 +92,15 @@ def _ranking(plan: Plan, full: bool) -> Iterator[RenderableType]:
         yield f"{len(plan.ranked) - len(shown)} more: see them with --all."
 
 
-def _dropped(plan: Plan, full: bool) -> Iterator[RenderableType]:
+def _dropped(plan: Plan, full: bool) -> Parts:
     for status, title in _DROPPED.items():
         entries = [entry for entry in plan.dropped if entry.status == status]
         names: dict[str, list[str]] = {}
         for entry in entries:
             names.setdefault(entry.reason, []).append(_name(entry, plan))
-        table = Table.grid(padding=(0, 2))
+        table = grid()
         for reason, found in list(names.items())[: None if full else _MOST_DROPPED]:
-            more = f" and {len(found) - 1} more" * (len(found) > 1)
-            table.add_row("\n".join(found) if full else found[0] + more, printable(reason))
+            table.add_row("\n".join(found) if full else first_few(found), printable(reason))
         if entries:
             yield heading(f"{title} ({len(entries)})")
             yield table
@@ -107,16 +108,11 @@ def _dropped(plan: Plan, full: bool) -> Iterator[RenderableType]:
             yield "See the rest with --all."
 
 
-def _notes(plan: Plan) -> Iterator[RenderableType]:
+def _notes(plan: Plan) -> Parts:
     notes = list(plan.notes)
     if any("(dcn)" in str(e.candidate) or "(chip)" in str(e.candidate) for e in plan.ranked + plan.dropped):
         notes.insert(0, "An axis marked (dcn) crosses slices. One marked (chip) joins a chip's two devices.")
-    if notes:
-        table = Table.grid(padding=(0, 1))
-        for note in notes:
-            table.add_row("-", printable(note))
-        yield heading("Notes")
-        yield table
+    return bullets("Notes", notes)
 
 
 def _runs(ranks: tuple[int, ...]) -> str:

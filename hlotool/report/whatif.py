@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-
-from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
-from hlotool.report.terminal import heading, render
+from hlotool.report.parts import (
+    Parts,
+    bullets,
+    figure_column,
+    label_column,
+    prose_column,
+    render,
+    titled_table,
+)
 from hlotool.report.text import printable
 from hlotool.tools.whatif import Alternative, TileAdvice, WhatIf
 from hlotool.units import bytes_text, seconds_text
@@ -25,27 +29,18 @@ _RETIMED = (
 def whatif_text(result: WhatIf, *, width: int = 100, colour: bool = False, full: bool = False) -> str:
     """With `full`, every row's flags and every assumption."""
     low, high = map(seconds_text, result.step_seconds_range)
-    title = Text(
-        printable(f"{result.machine}: one change at a time. The baseline is likely {low} to {high}.")
-    )
-    title.stylize("bold")
-    parts = [title, *_table(result), *_best(result), *_tiles(result.tiles)]
+    title = f"{result.machine}: one change at a time. The baseline is likely {low} to {high}."
+    parts = [Text(printable(title), style="bold"), *_table(result), *_best(result), *_tiles(result.tiles)]
     if full:
-        parts += _bullets("What each takes", (_how(row) for row in result.alternatives if not row.refused))
-    notes = list(result.assumptions)
-    if not full and len(notes) > _MOST_NOTES:
-        notes[_MOST_NOTES - 1 :] = [f"{len(notes) - _MOST_NOTES + 1} more: see them with --all."]
-    return render([*parts, *_bullets("Assumed", notes)], width=width, colour=colour)
+        parts += bullets("What each takes", [_how(row) for row in result.alternatives if not row.refused])
+    parts += bullets("Assumed", result.assumptions, None if full else _MOST_NOTES)
+    return render(parts, width=width, colour=colour)
 
 
-def _table(result: WhatIf) -> Iterator[RenderableType]:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for title in ("", "option"):
-        table.add_column(title, no_wrap=True, max_width=24)
+def _table(result: WhatIf) -> Parts:
     is_cheap = 0 < (result.baseline.dollars_per_step or 0) < _FEWEST_DOLLARS
-    for title in ("step", "change", "fits", "$/M steps" if is_cheap else "$/step"):
-        table.add_column(title, justify="right", no_wrap=True)
-    table.add_column("", overflow="fold")
+    figures = map(figure_column, ("step", "change", "fits", "$/M steps" if is_cheap else "$/step"))
+    table = titled_table(label_column(), label_column("option", max_width=24), *figures, prose_column())
     axis = None
     for row in (result.baseline, *result.alternatives):
         names = "" if row.axis == axis else row.axis, printable(row.name)
@@ -53,7 +48,7 @@ def _table(result: WhatIf) -> Iterator[RenderableType]:
         if row.step_seconds is None:
             table.add_row(*names, "-", "", "", "", printable(row.refused or ""), style="dim")
             continue
-        marks = "~" * row.within_error + "*" * row.retimed
+        marks = ("~" if row.within_error else "") + ("*" if row.retimed else "")
         change = "" if row is result.baseline else f"{_change(row.change)}{marks:<2}"
         fits = Text("yes") if row.fits else Text("NO", style="bold red")
         price = _dollars(row, 1_000_000 if is_cheap else 1)
@@ -83,7 +78,7 @@ def _remarks(row: Alternative) -> str:
     return printable("; ".join([*remarks, *row.notes]))
 
 
-def _best(result: WhatIf) -> Iterator[RenderableType]:
+def _best(result: WhatIf) -> Parts:
     winners: dict[Alternative, list[str]] = {}
     for title, row in (
         ("fastest", result.fastest),
@@ -98,9 +93,9 @@ def _best(result: WhatIf) -> Iterator[RenderableType]:
         if row is result.baseline:
             lines.append(f"{start}: as it is.")
         else:
-            doubt = ", within the model's error" * row.within_error
+            doubt = ", within the model's error" if row.within_error else ""
             lines.append(f"{start}: {_how(row, f' (step {_change(row.change)}{doubt})')}")
-    yield from _bullets("Best, of those that fit and compute the same", lines or ["Nothing here fits."])
+    yield from bullets("Best, of those that fit and compute the same", lines or ["Nothing here fits."])
 
 
 def _how(row: Alternative, figures: str = "") -> str:
@@ -109,13 +104,11 @@ def _how(row: Alternative, figures: str = "") -> str:
     return f"{name}{figures}. It needs {row.needs}.{flags}"
 
 
-def _tiles(advice: tuple[TileAdvice, ...]) -> Iterator[RenderableType]:
+def _tiles(advice: tuple[TileAdvice, ...]) -> Parts:
     if not advice:
         return
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("Tiles to try first", no_wrap=True, max_width=22)
-    for title in ("sizes", "now", "suggested", "VMEM", "gain"):
-        table.add_column(title, overflow="fold")
+    columns = map(prose_column, ("sizes", "now", "suggested", "VMEM", "gain"))
+    table = titled_table(label_column("Tiles to try first", max_width=22), *columns)
     for each in advice:
         gain = seconds_text(each.gain_seconds) if each.gain_seconds else "-"
         table.add_row(
@@ -132,14 +125,3 @@ def _tiles(advice: tuple[TileAdvice, ...]) -> Iterator[RenderableType]:
 
 def _sides(sizes: dict[str, int]) -> str:
     return ",".join(map(str, sizes.values()))
-
-
-def _bullets(title: str, lines: Iterable[str]) -> Iterator[RenderableType]:
-    table = Table.grid(padding=(0, 1))
-    table.add_column()
-    table.add_column(overflow="fold")
-    for line in lines:
-        table.add_row("-", printable(line))
-    if table.row_count:
-        yield heading(title)
-        yield table

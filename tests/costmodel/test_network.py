@@ -11,8 +11,9 @@ from hlotool.costmodel.model import CostModel
 from hlotool.hlo.groups import groups_text, parse_groups
 from hlotool.machine.chip import load_chip
 from hlotool.machine.machine import resolve_machine
-from hlotool.machine.placement import infer_mesh, places
+from hlotool.machine.placement import places
 from hlotool.machine.torus import Torus
+from hlotool.tools.analyze.machine import infer_mesh
 from tests.fixtures.hlo_text import CONTRACT, ON_ALL, scheduled, seconds
 
 GB = 1e9

@@ -4,7 +4,7 @@ import pytest
 
 import hlotool
 from hlotool.tools.analyze.breakdowns import totals
-from hlotool.tools.analyze.breakdowns.lanes import sheets
+from hlotool.tools.analyze.breakdowns.drawing import sheets
 from hlotool.tools.analyze.breakdowns.roofline import roofline
 from hlotool.tools.analyze.breakdowns.scopes import scope_path
 from tests.fixtures.steps import MATMUL_FLOPS, estimated, training_step, with_transfer_around_the_loop

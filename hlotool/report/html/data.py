@@ -12,20 +12,17 @@ from typing import Any
 
 from hlotool import __version__
 from hlotool.costmodel.estimate import Estimate
-from hlotool.hlo import Instruction
+from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.sources import op_name
-from hlotool.report.lanes import LANE_TITLES
-from hlotool.report.terminal import PLACES
-from hlotool.report.text import printable
+from hlotool.report.text import LANE_TITLES, RESOURCE_TITLES, printable
 from hlotool.tools.analyze.breakdowns import totals
 from hlotool.tools.analyze.breakdowns.blocks import kernel_blocks
-from hlotool.tools.analyze.breakdowns.lanes import LANES, Sheet, sheets
+from hlotool.tools.analyze.breakdowns.drawing import Sheet, sheets
 from hlotool.tools.analyze.breakdowns.roofline import roofline
 from hlotool.tools.findings import Finding
 
 _LONGEST_TEXT = 400
 _BUFFER_KINDS = ("argument", "output", "constant", "temporary")
-_UNREMARKABLE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _Json = dict[str, Any]
 
 
@@ -34,8 +31,8 @@ def page_data(estimate: Estimate, findings: Sequence[Finding]) -> _Json:
     ops = totals.placed_ops(estimate)
     return {
         "summary": _summary(estimate),
-        "places": PLACES,
-        "laneTitles": {lane: LANE_TITLES[lane] for lane in LANES},
+        "places": RESOURCE_TITLES,
+        "laneTitles": LANE_TITLES,
         "findings": [page.finding(finding) for finding in findings],
         "ops": [page.op(placed) for placed in ops],
         "sheets": page.sheets(),
@@ -154,16 +151,9 @@ class _Page:
             "hbm": sheet.hbm,
             "peak": sheet.peak_bytes,
             "bars": [
-                [
-                    self._nodes[span.instruction],
-                    span.lane,
-                    bar.row,
-                    bar.resource,
-                    span.start,
-                    _short(span.seconds),
-                ]
+                [self._nodes[s.instruction], s.lane, bar.row, bar.resource, s.start, _short(s.seconds)]
                 for bar in sheet.bars
-                for span in [bar.span]
+                for s in [bar.span]
             ],
             "nests": [
                 {
@@ -220,7 +210,7 @@ def _contents(instruction: Instruction) -> str:
     if instruction.opcode not in ("fusion", "async-start"):
         return instruction.string("custom_call_target")
     inner = (i.opcode for c in instruction.computation.module.callees_first(instruction.callees) for i in c)
-    counts = Counter(opcode for opcode in inner if opcode not in _UNREMARKABLE)
+    counts = Counter(opcode for opcode in inner if opcode not in opcodes.FREE)
     return ", ".join(f"{count} {opcode}" if count > 1 else opcode for opcode, count in counts.items())
 
 

@@ -79,7 +79,8 @@ class Budget:
                 yield f"there is no {kind}, which is required (collectives present: {others})"
         for kind in self.forbid_collectives:
             if names := list(present.get(kind, ())):
-                yield f"{kind} is forbidden, but there is {', '.join(names[:4])}{', ...' * (len(names) > 4)}"
+                shown = [*names[:4], "..."] if len(names) > 4 else names
+                yield f"{kind} is forbidden, but there is {', '.join(shown)}"
 
 
 def take_budget(options: dict[str, Any]) -> Budget:

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import hlotool
 from hlotool import hlo
-from hlotool.hlo import HloError, Module
+from hlotool.hlo import HloError, Module, opcodes
 from hlotool.inputs.measured import MeasuredOp, MeasuredProgram
+from hlotool.tools.analyze import estimate
 
 _NAMES = re.compile(r"%[\w.\-]+|channel_id=\d+")
 _LAYOUTS_AND_SPACES = re.compile(r"\{[^{}]*\}|/\*.*?\*/|\s")
-_REDUCTIONS = ("all-reduce", "reduce-scatter", "reduce", "reduce-window")
 
 _NO_BODY = "the profile doesn't hold the body; give the dump"
 _NOT_IN_MODULE = "not in the module"
@@ -39,13 +38,13 @@ class Model:
 
     def run(self, module: Module) -> tuple[float, Callable[[str], Prediction]]:
         """The step time, and the prediction for an instruction's name."""
-        estimate = hlotool.estimate(module, as_is=True, **self.machine).to_dict()
-        self.chip = estimate["chip"]
-        self.assumptions |= dict.fromkeys(estimate["assumptions"])
-        known = {op["name"]: Prediction(op["seconds"], op["resource"]) for op in estimate["ops"]}
-        known |= {gap["name"]: Prediction(reason=gap["reason"]) for gap in estimate["unmodelled"]}
+        result = estimate(module, as_is=True, **self.machine)
+        self.chip = result.chip
+        self.assumptions |= dict.fromkeys(result.assumptions)
+        known = {op.name: Prediction(op.seconds, op.resource) for op in result.ops}
+        known |= {gap.name: Prediction(reason=gap.reason) for gap in result.unmodelled}
         # The estimate leaves out what it takes to be free.
-        return estimate["step_seconds"], lambda name: known.get(name, Prediction(0.0))
+        return result.step_seconds, lambda name: known.get(name, Prediction(0.0))
 
 
 def from_module(
@@ -89,7 +88,7 @@ def _predict_alone(op: MeasuredOp, model: Model) -> Prediction:
     try:
         module = hlo.parse(op.text)
         instruction = module.entry.root
-        if instruction.opcode in _REDUCTIONS and instruction.operands:
+        if instruction.opcode in opcodes.REDUCES and instruction.operands:
             _add_reducer(instruction)
             model.assumptions["A reduction whose body the profile lacks is taken to add."] = None
         elif _lacks_body(instruction):

@@ -9,9 +9,10 @@ from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.machine.options import ModelOptions, takes
 from hlotool.tools.analyze import estimate
+from hlotool.tools.analyze.modelling import custom_call_names
+from hlotool.tools.diff.identity import identities
 from hlotool.tools.diff.matching import match
 from hlotool.tools.diff.result import Change, Diff, describe
-from hlotool.tools.diff.traits import traits_of
 
 __all__ = ["Change", "Diff", "diff"]
 
@@ -34,7 +35,7 @@ def diff(
             side if isinstance(side, Estimate) else estimate(side, as_is=as_is, **_own(options, side, other))
             for side, other in ((before, after), (after, before))
         )
-        changes = [describe(group) for group in match(traits_of(old), traits_of(new))]
+        changes = [describe(group) for group in match(identities(old), identities(new))]
     changed = sorted(filter(None, changes), key=lambda change: -abs(change.delta_seconds))
     return Diff(before=old, after=new, changes=tuple(changed), unchanged_ops=len(changes) - len(changed))
 
@@ -56,7 +57,4 @@ def _own(options: ModelOptions, module: Module, other: Module | Estimate) -> Mod
 
 
 def _names(module: Module) -> set[str]:
-    names = {loop.name for loop in module.find("while")}
-    for call in module.find("custom-call", "custom-call-start"):
-        names |= {call.name, call.name.rstrip("0123456789").rstrip("."), call.string("custom_call_target")}
-    return names
+    return {loop.name for loop in module.find("while")} | custom_call_names(module)

@@ -6,21 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from hlotool.tools.diff.traits import Origin, Traits
+from hlotool.tools.diff.identity import Identity, Origin
 
 
-def _times(traits: Traits) -> Hashable:
+def _times(each: Identity) -> Hashable:
     """Rounded, since an op's time is a difference between two readings of a clock."""
-    return traits.op.runs, f"{traits.op.step_seconds:.5e}"
+    return each.op.runs, f"{each.op.step_seconds:.5e}"
 
 
-def _named(traits: Traits) -> Hashable:
+def _named(each: Identity) -> Hashable:
     """Its scope, unless that is only an opcode."""
-    return traits.scope if traits.op.instruction.mentions("op_name") or traits.line else None
+    return each.scope if each.op.instruction.mentions("op_name") or each.line else None
 
 
 # Ops pair up when a round gives them the same key. A key that holds None pairs nothing.
-_ROUNDS: tuple[Callable[[Traits], tuple[Hashable, ...]], ...] = (
+_ROUNDS: tuple[Callable[[Identity], tuple[Hashable, ...]], ...] = (
     # The same op.
     lambda t: (t.lineage, t.scope, t.line or "", _times(t)),
     lambda t: (t.structure, t.scope, t.line or "", _times(t)),
@@ -55,8 +55,8 @@ _ROUNDS: tuple[Callable[[Traits], tuple[Hashable, ...]], ...] = (
 class Group:
     """Ops that do the same work on the two sides. Several on a side were fused differently on the other."""
 
-    before: list[Traits]
-    after: list[Traits]
+    before: list[Identity]
+    after: list[Identity]
 
     @property
     def is_same_op(self) -> bool:
@@ -65,7 +65,7 @@ class Group:
         return self.before[0].structure == self.after[0].structure
 
 
-def match(before: list[Traits], after: list[Traits]) -> list[Group]:
+def match(before: list[Identity], after: list[Identity]) -> list[Group]:
     """Each op is in exactly one group."""
     groups: list[Group] = []
     for key in _ROUNDS:
@@ -75,7 +75,7 @@ def match(before: list[Traits], after: list[Traits]) -> list[Group]:
             for likeness, olds in _buckets(before, key).items()
             for old, new in zip(olds, waiting.get(likeness, ()), strict=False)
         ]
-        paired = {traits for pair in pairs for traits in (*pair.before, *pair.after)}
+        paired = {each for pair in pairs for each in (*pair.before, *pair.after)}
         before, after = [t for t in before if t not in paired], [t for t in after if t not in paired]
         groups += pairs
     groups += [Group([old], []) for old in before] + [Group([], [new]) for new in after]
@@ -86,13 +86,13 @@ def match(before: list[Traits], after: list[Traits]) -> list[Group]:
 
 
 def _buckets(
-    ops: list[Traits], key: Callable[[Traits], tuple[Hashable, ...]]
-) -> dict[Hashable, list[Traits]]:
+    ops: list[Identity], key: Callable[[Identity], tuple[Hashable, ...]]
+) -> dict[Hashable, list[Identity]]:
     """Within a bucket the costliest come first, so that like meets like."""
-    buckets: dict[Hashable, list[Traits]] = defaultdict(list)
-    for traits in sorted(ops, key=lambda t: (-t.op.runs * t.op.cost.seconds, -t.op.step_seconds)):
-        if None not in (likeness := key(traits)):
-            buckets[likeness].append(traits)
+    buckets: dict[Hashable, list[Identity]] = defaultdict(list)
+    for each in sorted(ops, key=lambda t: (-t.op.runs * t.op.cost.seconds, -t.op.step_seconds)):
+        if None not in (likeness := key(each)):
+            buckets[likeness].append(each)
     return buckets
 
 

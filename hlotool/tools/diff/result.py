@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.hlo import opcodes
 from hlotool.hlo.sources import SourceLocation
 from hlotool.tools.analyze.breakdowns.totals import source_text
+from hlotool.tools.diff.identity import Identity, largest_result
 from hlotool.tools.diff.matching import Group
-from hlotool.tools.diff.traits import Traits, largest_result
 
 SCHEMA = 1
 _TOTALS = ("step_seconds", "exposed_collective_seconds", "matmul_flops", "hbm_bytes", "peak_hbm_bytes")
@@ -99,9 +99,8 @@ class Diff:
         for name, side in sides.items():
             if side.unmodelled:
                 first, more = side.unmodelled[0], len(side.unmodelled) - 1
-                notes.append(
-                    f"Not modelled {name}: {first.name}{f' and {more} more' * (more > 0)} ({first.reason})."
-                )
+                rest = f" and {more} more" if more else ""
+                notes.append(f"Not modelled {name}: {first.name}{rest} ({first.reason}).")
         return tuple(notes)
 
     def to_dict(self) -> dict[str, Any]:
@@ -141,10 +140,8 @@ def describe(group: Group) -> Change | None:
     """None if nothing changed."""
     before, after = group.before, group.after
     if not before or not after:
-        kind, details = (
-            "added" if after else "removed",
-            [f"makes {largest_result((after or before)[0].hero).bare}"],
-        )
+        kind = "added" if after else "removed"
+        details = [f"makes {largest_result((after or before)[0].main_part).bare}"]
     elif group.is_same_op:
         kind, details = "retimed", _timing(before[0].op, after[0].op)
         if not details:
@@ -153,13 +150,13 @@ def describe(group: Group) -> Change | None:
         kind, details = "changed", _contents(before[0], after[0]) + _timing(before[0].op, after[0].op)[:1]
     else:
         kind, details = "regrouped", [f"{len(before)} -> {len(after)} ops", *_aspects(before[0], after[0])]
-    main = max((*after, *before), key=lambda traits: traits.op.step_seconds)
+    main = max((*after, *before), key=lambda each: each.op.step_seconds)
     return Change(
         kind=kind,
         family=main.family,
         phase=main.scope.phase,
-        before=tuple(traits.op for traits in before),
-        after=tuple(traits.op for traits in after),
+        before=tuple(each.op for each in before),
+        after=tuple(each.op for each in after),
         details=tuple(details),
         parts=tuple(
             (each.family, sign * each.op.step_seconds)
@@ -173,7 +170,7 @@ def _timing(old: OpEstimate, new: OpEstimate) -> list[str]:
     def differ(a: float, b: float) -> bool:
         return not math.isclose(a, b, rel_tol=1e-7, abs_tol=1e-13)
 
-    details = [f"runs {old.runs:,} -> {new.runs:,}"] * (old.runs != new.runs)
+    details = [f"runs {old.runs:,} -> {new.runs:,}"] if old.runs != new.runs else []
     if old.resource != new.resource:
         details.append(f"limited by {old.resource} -> {new.resource}")
     waits = old.exposed_seconds / old.runs, new.exposed_seconds / new.runs
@@ -183,21 +180,22 @@ def _timing(old: OpEstimate, new: OpEstimate) -> list[str]:
         )
     if differ(old.seconds, new.seconds):
         tiles = [f"{t.m}x{t.n}x{t.k}" for op in (old, new) if (t := op.cost.tiles)]
-        details += [f"tiles {' -> '.join(tiles)}"] * (len(set(tiles)) == 2)
+        if len(set(tiles)) == 2:
+            details.append(f"tiles {' -> '.join(tiles)}")
         cause = "" if differ(old.cost.seconds, new.cost.seconds) else ", because of what runs around it"
         details.append(f"a run is {'slower' if new.seconds > old.seconds else 'faster'}{cause}")
     return details
 
 
-def _aspects(old: Traits, new: Traits) -> list[str]:
+def _aspects(old: Identity, new: Identity) -> list[str]:
     return [f"{what} {a} -> {b}" for what, read in _ASPECTS if (a := read(old)) != (b := read(new))]
 
 
-def _contents(old: Traits, new: Traits) -> list[str]:
+def _contents(old: Identity, new: Identity) -> list[str]:
     """How two ops that do the same job differ, the weightiest first."""
     details = _aspects(old, new)
-    was, now = largest_result(old.hero), largest_result(new.hero)
-    result = [f"makes {was.bare} -> {now.bare}"] * (was.bare != now.bare)
+    was, now = largest_result(old.main_part), largest_result(new.main_part)
+    result = [f"makes {was.bare} -> {now.bare}"] if was.bare != now.bare else []
     if (was.dtype, was.element_count) != (now.dtype, now.element_count):
         details += result
     for verb, names in (("gains", _steps(new) - _steps(old)), ("loses", _steps(old) - _steps(new))):
@@ -206,21 +204,20 @@ def _contents(old: Traits, new: Traits) -> list[str]:
     return details or result or ["other operands, layouts or attributes"]
 
 
-def _steps(traits: Traits) -> set[str]:
-    return {"matmul" if p.opcode in opcodes.MATMUL else opcodes.synchronous(p.opcode) for p in traits.parts}
+def _steps(each: Identity) -> set[str]:
+    return {"matmul" if p.opcode in opcodes.MATMUL else opcodes.synchronous(p.opcode) for p in each.parts}
 
 
-def _some(items: Iterable[str]) -> str:
-    items = list(items)
-    return ", ".join(items[:_MOST_NAMED]) + ", ..." * (len(items) > _MOST_NAMED)
+def _some(items: list[str]) -> str:
+    return ", ".join([*items[:_MOST_NAMED], "..."] if len(items) > _MOST_NAMED else items)
 
 
-def _types(traits: Traits) -> str:
-    shapes = [leaf for operand in traits.hero.operands for leaf in operand.shape.leaves()]
+def _types(each: Identity) -> str:
+    shapes = [leaf for operand in each.main_part.operands for leaf in operand.shape.leaves()]
     return _some(sorted({shape.dtype for shape in shapes if shape.rank})) or "scalars"
 
 
-_ASPECTS: tuple[tuple[str, Callable[[Traits], str]], ...] = (
+_ASPECTS: tuple[tuple[str, Callable[[Identity], str]], ...] = (
     ("reads", _types),
-    ("driven by", lambda traits: traits.op.cost.transfer.driver if traits.op.cost.transfer else "nothing"),
+    ("driven by", lambda each: each.op.cost.transfer.driver if each.op.cost.transfer else "nothing"),
 )

@@ -9,8 +9,7 @@ from hlotool.hlo import Instruction, opcodes
 from hlotool.tools.findings.step import Flaw, Step
 from hlotool.units import brief_bytes
 
-_MOVES = ("copy", "transpose", "reshape")
-_FREE = ("bitcast", "parameter", "tuple")
+_MOVES = opcodes.REARRANGES - opcodes.FREE
 _LEAST_BYTES = 1 << 16
 
 # For each cause: what the op does, and the remedy.
@@ -59,13 +58,13 @@ def _move(op: OpEstimate) -> Instruction | None:
         return None
     if instruction.opcode in _MOVES:
         return None if instruction.shape.is_tuple or _only_changes_memory(instruction) else instruction
-    if opcodes.synchronous(instruction.opcode) not in ("fusion", "call", "async") or not instruction.callees:
+    if opcodes.synchronous(instruction.opcode) not in opcodes.WRAPS or not instruction.callees:
         return None
     found = None
     for inner in instruction.callees[0].instructions:
         if inner.opcode in _MOVES and not inner.shape.is_tuple:
             found = inner
-        elif inner.opcode not in _FREE:
+        elif inner.opcode not in opcodes.FREE:
             return None
     return found
 

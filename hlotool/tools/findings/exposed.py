@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hlotool.analysis.asynchronous import done_of
 from hlotool.costmodel.cost import Transfer
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import Instruction
 from hlotool.machine.flags import OVERLAP_BETWEEN_SLICES, asynchronous_flag
+from hlotool.tools.findings.slicing import VIEWS
 from hlotool.tools.findings.step import Flaw, Step
-from hlotool.tools.findings.tracing import VIEWS, result_of
 from hlotool.units import brief_bytes, brief_flops
 
 _VERBS = {
@@ -87,7 +88,7 @@ class _Advisor:
         if transfer.kind not in _BESIDE_A_MATMUL:
             return None
         forwards = transfer.kind == "all-gather"
-        frontier = [result_of(op.instruction) if forwards else op.instruction]
+        frontier = [(done_of(op.instruction) or op.instruction) if forwards else op.instruction]
         for _ in range(_MOST_STEPS):
             nearby: list[Instruction] = [n for i in frontier for n in (i.users if forwards else i.operands)]
             if found := [self._matmuls[n] for n in nearby if n in self._matmuls]:

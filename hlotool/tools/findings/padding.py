@@ -120,7 +120,7 @@ def in_matmuls(step: Step) -> Iterator[Flaw]:
         saved = cost.mxu_seconds - max(cost.mxu_seconds * filled, cost.hbm_seconds, cost.vpu_seconds)
         shape = f"{main.m} x {math.ceil(main.k)} by {math.ceil(main.k)} x {main.n}"
         is_depthwise = main.batch > 1 and min(main.m, main.n) == 1
-        times = f", {round(main.batch):,} times" * (main.batch > 1)
+        times = f", {round(main.batch):,} times" if main.batch > 1 else ""
         for op in ops:
             title = (
                 f"{op.name} multiplies {shape}{times}, which fills {filled:.0%} of the {side} x {side} MXU"

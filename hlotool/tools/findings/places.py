@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Instruction
 from hlotool.hlo.sources import SourceLocation, op_name, source_location
 
@@ -16,6 +17,12 @@ _JAXS_SCOPES = frozenset(
 
 def source_of(instruction: Instruction) -> SourceLocation | None:
     return source_location(_described(instruction))
+
+
+def unmodelled_sources(estimate: Estimate) -> dict[str, SourceLocation | None]:
+    wanted = {item.name for item in estimate.unmodelled}
+    everything = estimate.module.instructions() if wanted else ()
+    return {each.name: source_location(each) for each in everything if each.name in wanted}
 
 
 def scope_of(instruction: Instruction) -> str:

@@ -55,5 +55,6 @@ def _is_fp8_run(step: Step) -> bool:
     for work, ops in step.matmuls:
         main, flops = work.matmuls[0], sum(op.runs * op.cost.matmul_flops for op in ops)
         total += flops
-        narrow += flops * any(is_float(t) and dtype_bits(t) == 8 for t in (main.lhs_dtype, main.rhs_dtype))
+        if any(is_float(t) and dtype_bits(t) == 8 for t in (main.lhs_dtype, main.rhs_dtype)):
+            narrow += flops
     return narrow > _FP8_RUN * total

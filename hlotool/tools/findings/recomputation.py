@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.layouts import stored_bytes
+from hlotool.tools.analyze.breakdowns.scopes import COMPILER_CLONE, RECOMPUTED
 from hlotool.tools.findings.places import scope_of
 from hlotool.tools.findings.step import Flaw, Step
 from hlotool.units import brief_bytes
 
-_RECOMPUTED = "rematted_computation"  # JAX's scope for the second run of what jax.checkpoint wraps
-_COMPILER_CLONE = re.compile(r"\.remat\d*(?=\.|$)")
 _USABLE_HBM = 0.95  # the rest is for the runtime and for fragmentation
 _WORTH_KNOWING = 0.1
 _LEAST_SHARE = 0.01
@@ -22,7 +20,7 @@ _SCOPES_NAMED = 3
 
 def checkpointed(step: Step) -> Iterator[Flaw]:
     """The gain is that of keeping only the results that fit, the dearest for their size first."""
-    again = [op for op in step.ops if op.cost.core_seconds and op.instruction.mentions(_RECOMPUTED)]
+    again = [op for op in step.ops if op.cost.core_seconds and op.instruction.mentions(RECOMPUTED)]
     total = step.share(sum(op.runs * op.seconds for op in again))
     if total < _LEAST_SHARE:
         return
@@ -85,13 +83,13 @@ def by_the_compiler(step: Step) -> Iterator[Flaw]:
 
 def _clones(step: Step) -> list[OpEstimate]:
     """XLA clones an op when the program wouldn't fit otherwise. A clone that stands alone has only moved."""
-    named = [op for op in step.ops if _COMPILER_CLONE.search(op.name)]
+    named = [op for op in step.ops if COMPILER_CLONE.search(op.name)]
     if not named:
         return []
-    copies = Counter(_COMPILER_CLONE.split(op.name)[0] for op in step.estimate.ops)
+    copies = Counter(COMPILER_CLONE.split(op.name)[0] for op in step.estimate.ops)
     clones = []
     for op in named:
-        original = _COMPILER_CLONE.split(op.name)[0]
+        original = COMPILER_CLONE.split(op.name)[0]
         if copies[original] > 1:
             copies[original] -= 1
             clones.append(op)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hlotool.analysis.asynchronous import done_of
+from hlotool.analysis.values import ValueFlow
 from hlotool.compiler.whole_reductions import cannot_scatter
 from hlotool.costmodel.cost import Transfer
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import opcodes
 from hlotool.machine.flags import SCATTER_OVER_SEVERAL_AXES
+from hlotool.tools.findings.slicing import VIEWS, Slicing, slicing_of
 from hlotool.tools.findings.step import Flaw, Step
-from hlotool.tools.findings.tracing import VIEWS, Slicing, Tracer, result_of
 from hlotool.units import brief_bytes
 
 _NEGLIGIBLE_SHARE = 1e-4
@@ -26,14 +28,14 @@ _SCATTER_THE_SUM = (
 
 
 def needless_collectives(step: Step) -> Iterator[Flaw]:
-    tracer = Tracer(step.estimate.timeline)
+    flow = ValueFlow(step.estimate.module)
     for op in step.estimate.ops:
         transfer = op.cost.transfer
         if not transfer or transfer.kind not in _RULES or op.instruction.opcode == "send":
             continue
         if step.share(op.runs * transfer.seconds) < _NEGLIGIBLE_SHARE:
             continue
-        slicing = tracer.slicing(result_of(op.instruction))
+        slicing = slicing_of(done_of(op.instruction) or op.instruction, flow)
         if slicing and slicing.kept_bytes < transfer.size_bytes:
             yield from _RULES[transfer.kind](step, op, transfer, slicing)
 
@@ -49,7 +51,7 @@ def _whole_gather(step: Step, op: OpEstimate, transfer: Transfer, slicing: Slici
             "Make the shardings on both sides agree, or change one mesh axis at a time with "
             "with_sharding_constraint, which XLA can do by all-to-all."
         )
-    result = result_of(op.instruction)
+    result = done_of(op.instruction)
     at_peak = sum(b.bytes for b in step.estimate.memory.buffers if b.instruction in (op.instruction, result))
     needless = 1 - slicing.kept_bytes / whole
     moves = [

@@ -44,7 +44,9 @@ def chips(study: Study, candidates: Sequence[Chip]) -> Iterator[Alternative]:
             str(machine),
             result,
             retimed=study.is_compiled,
-            flags=(vmem_flag(machine.vmem_limit),) * (machine.vmem_limit != chip.default_vmem_limit_bytes),
+            flags=()
+            if machine.vmem_limit == chip.default_vmem_limit_bytes
+            else (vmem_flag(machine.vmem_limit),),
             needs=f"a new compile for {machine}",
             notes=tuple(notes),
         )
@@ -70,7 +72,7 @@ def vmem(study: Study) -> Iterator[Alternative]:
         study.progress(f"VMEM limit {brief_bytes(limit)}")
         yield study.row(
             "vmem",
-            brief_bytes(limit) + " (default)" * (limit == chip.default_vmem_limit_bytes),
+            brief_bytes(limit) + (" (default)" if limit == chip.default_vmem_limit_bytes else ""),
             study.estimate(vmem_limit=limit),
             retimed=study.is_compiled,
             flags=(vmem_flag(limit),),

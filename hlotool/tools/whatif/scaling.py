@@ -17,7 +17,7 @@ from hlotool.hlo.sources import op_name
 from hlotool.machine.flags import OVERLAP_BETWEEN_SLICES
 from hlotool.tools.whatif.result import Alternative
 from hlotool.tools.whatif.study import Study
-from hlotool.units import brief_bytes
+from hlotool.units import brief_bytes, counted
 
 _OPTIMIZER_STATE = re.compile(r"opt_?state|optimi[sz]er|moment|\b(?:mu|nu|exp_avg\w*)\b", re.IGNORECASE)
 _ADAM_COPIES = 3  # a weight and its two moments
@@ -53,7 +53,7 @@ class Scaling:
         for count in counts:
             if count == machine.slices and (self._sends_already or count == 1):
                 continue
-            name = f"{count} slice{'s' * (count > 1)}"
+            name = counted(count, "slice")
             study.progress(name)
             try:
                 seconds = self._seconds(count)
@@ -67,7 +67,7 @@ class Scaling:
                 scaling_efficiency=self._alone / seconds if seconds else 1.0,
                 retimed=self._sends_already,
                 ranked=False,
-                flags=(OVERLAP_BETWEEN_SLICES,) * (count > 1),
+                flags=(OVERLAP_BETWEEN_SLICES,) if count > 1 else (),
                 needs="a data-parallel mesh axis across slices, and a new compile",
                 notes=(f"{count / machine.slices:g}x the batch",),
             )

@@ -6,11 +6,14 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from hlotool.hlo import Computation, Instruction, Module, opcodes
+from hlotool.analysis.callers import control_callers
+from hlotool.hlo import Instruction, Module
 from hlotool.hlo.sources import op_name
 
 PHASES = ("forward", "backward", "recomputation", "other")
 LOOP = "loop"
+RECOMPUTED = "rematted_computation"  # JAX's scope for the second run of what jax.checkpoint wraps
+COMPILER_CLONE = re.compile(r"\.remat\d*(?=\.|$)")
 
 _OUTER_JIT = re.compile(r"^p?(?:jit|map)\([^()]*\)(?:/|$)")
 _WRAPPER = re.compile(r"\w+\(|\)")
@@ -18,7 +21,6 @@ _PLUMBING = re.compile(
     r"main|p?jit|cond|branch_\d+_fun|(?:closed|core)_call|checkpoint|remat\d?|rematted_computation"
     r"|shard_map|shmap_body|custom_(?:jvp|vjp|lin)\w*|"
 )
-_REMATERIALISED_BY_XLA = re.compile(r"\.remat\d*(?:\.|$)")
 _DEEPEST = 24
 
 
@@ -33,17 +35,13 @@ class Scopes:
     """An op that the compiler made has no name stack, so it takes that of the loop or call around it."""
 
     def __init__(self, module: Module) -> None:
-        self._callers: dict[Computation, Instruction] = {}
-        self._has_gradient = False
-        for computation in module.control_computations():
-            for instruction in computation.instructions:
-                self._has_gradient = self._has_gradient or instruction.mentions("transpose(jvp(")
-                if instruction.opcode in opcodes.CONTROL_FLOW:
-                    self._callers.update(dict.fromkeys(instruction.callees, instruction))
+        self._callers = control_callers(module)
+        scheduled = (each for computation in module.control_computations() for each in computation)
+        self._has_gradient = any(each.mentions("transpose(jvp(") for each in scheduled)
 
     def of(self, instruction: Instruction) -> Scope:
         stack = self._stack(instruction)
-        if "rematted_computation" in stack or _REMATERIALISED_BY_XLA.search(instruction.name):
+        if RECOMPUTED in stack or COMPILER_CLONE.search(instruction.name):
             phase = "recomputation"
         elif "transpose(" in stack:
             phase = "backward"
@@ -55,11 +53,12 @@ class Scopes:
         # XLA joins the stacks of merged ops with semicolons.
         if own := op_name(instruction).partition(";")[0]:
             return own
-        caller = self._callers.get(instruction.computation)
-        if caller is None:
+        if instruction.computation not in self._callers:
             return instruction.opcode
+        caller = self._callers[instruction.computation][-1]
         around = self._stack(caller).rpartition("/")[0]
-        return f"{around}/{'while/body/' * (caller.opcode == 'while')}{instruction.opcode}"
+        inside = f"{around}/while/body" if caller.opcode == "while" else around
+        return f"{inside}/{instruction.opcode}"
 
 
 @lru_cache(maxsize=1 << 14)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from hlotool.costmodel.estimate import Estimate
 from hlotool.costmodel.timeline import Span, Timeline
 
-LANES = ("control", "tensorcore", "wait", "ici", "dcn", "sparsecore", "dma", "pcie")
+_LANES = ("control", "tensorcore", "wait", "ici", "dcn", "sparsecore", "dma", "pcie")
 _ROUNDING = 1e-12
 
 
@@ -85,18 +85,17 @@ def _bars(timeline: Timeline) -> list[Bar]:
 
 
 def _nest(sheet: Sheet, span: Span, body: Sheet, transfers: list[Bar]) -> None:
-    first_rows = dict.fromkeys(LANES, 0) | {"control": 1}
+    first_rows = dict.fromkeys(_LANES, 0) | {"control": 1}
     margin = _ROUNDING * sheet.seconds
     for bar in transfers:
         other = bar.span
-        if (
-            min(other.start + other.seconds, span.start + span.seconds) - max(other.start, span.start)
-            > margin
-        ):
+        end = min(other.start + other.seconds, span.start + span.seconds)
+        if end - max(other.start, span.start) > margin:
             first_rows[other.lane] = max(first_rows[other.lane], bar.row + 1)
     caller = span.instruction
     is_condition = caller.opcode == "while" and span.body and span.body.computation is caller.callees[0]
-    sheet.nests.append(Nest(span, body, caller.name + " (condition)" * bool(is_condition), first_rows))
+    label = f"{caller.name} (condition)" if is_condition else caller.name
+    sheet.nests.append(Nest(span, body, label, first_rows))
     for (lane, row, resource), seconds in body.busy.items():
         sheet.busy[lane, first_rows[lane] + row, resource] += span.repeats * seconds
     for lane, rows in ({"control": 0} | body.rows).items():

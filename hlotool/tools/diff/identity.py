@@ -13,9 +13,7 @@ from hlotool.tools.analyze.breakdowns.scopes import Scope, scope_path
 from hlotool.tools.analyze.breakdowns.totals import placed_ops
 from hlotool.tools.diff.fingerprints import Fingerprints
 
-_PLUMBING = frozenset(("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "broadcast"))
-_HOLDERS = ("fusion", "async-start", "call")
-_MOVES = frozenset(("copy", "copy-start", "transpose", "reshape"))
+_PLUMBING = opcodes.FREE | {"broadcast"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +26,7 @@ class Origin:
 
 
 @dataclass(eq=False)
-class Traits:
+class Identity:
     op: OpEstimate
     scope: Scope
     fingerprints: Fingerprints
@@ -55,7 +53,7 @@ class Traits:
         return list(_parts(self.op.instruction)) or [self.op.instruction]
 
     @cached_property
-    def hero(self) -> Instruction:
+    def main_part(self) -> Instruction:
         """The part that it is known by."""
         for wanted in (opcodes.MATMUL, opcodes.COLLECTIVE, ("custom-call", "reduce", "gather", "scatter")):
             for part in reversed(self.parts):
@@ -66,7 +64,7 @@ class Traits:
     @cached_property
     def family(self) -> str:
         """What it does, however it is fused, laid out or driven."""
-        cost, opcode = self.op.cost, opcodes.synchronous(self.hero.opcode)
+        cost, opcode = self.op.cost, opcodes.synchronous(self.main_part.opcode)
         if cost.is_kernel:
             return "kernel"
         if opcode in opcodes.MATMUL:
@@ -76,26 +74,27 @@ class Traits:
             return kind if kind in opcodes.COLLECTIVE else f"asynchronous {kind}"
         if opcode in opcodes.CONTROL_FLOW:
             return "loop delay"
-        return "copy" if all(part.opcode in _MOVES for part in self.parts) else "vector op"
+        only_moves = all(opcodes.synchronous(part.opcode) in opcodes.REARRANGES for part in self.parts)
+        return "copy" if only_moves else "vector op"
 
     @cached_property
     def size(self) -> tuple[int, int]:
         """How much it does, in any type."""
-        return round(self.op.cost.matmul_flops), largest_result(self.hero).element_count
+        return round(self.op.cost.matmul_flops), largest_result(self.main_part).element_count
 
     @cached_property
     def origins(self) -> list[Origin]:
-        """The hero's first."""
-        return list(dict.fromkeys(map(_origin, [self.hero, *self.parts])))
+        """The main part's first."""
+        return list(dict.fromkeys(map(_origin, [self.main_part, *self.parts])))
 
 
-def traits_of(estimate: Estimate) -> list[Traits]:
+def identities(estimate: Estimate) -> list[Identity]:
     fingerprints = Fingerprints()
-    return [Traits(placed.op, placed.scope, fingerprints) for placed in placed_ops(estimate)]
+    return [Identity(placed.op, placed.scope, fingerprints) for placed in placed_ops(estimate)]
 
 
 def _parts(instruction: Instruction) -> Iterator[Instruction]:
-    if instruction.opcode in _HOLDERS:
+    if instruction.opcode.removesuffix("-start") in opcodes.WRAPS:
         for callee in instruction.callees:
             for inner in callee.instructions:
                 yield from _parts(inner)
