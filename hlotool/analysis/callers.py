@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hlotool.hlo.computation import Computation
-from hlotool.hlo.instruction import Instruction
-from hlotool.hlo.module import Module
+from hlotool.hlo import Computation, Instruction, Module, opcodes
 
 Callers = dict[Computation, list[Instruction]]
 
@@ -22,4 +20,4 @@ def callers_among(instructions: Iterable[Instruction]) -> Callers:
 def control_callers(module: Module) -> Callers:
     """Only the loops, calls and conditionals that the entry reaches."""
     computations = module.control_computations()
-    return callers_among(op for each in computations for op in each.find("while", "call", "conditional"))
+    return callers_among(op for each in computations for op in each.find(*opcodes.CONTROL_FLOW))

@@ -18,20 +18,7 @@ _Value = tuple[Instruction, int | None]
 
 _SENDS = frozenset({"all-gather", "all-to-all", "collective-permute"})
 _PASSES_ON = frozenset({"bitcast", "opt-barrier", "reshape"})
-_MOVES = (
-    _SENDS
-    | _PASSES_ON
-    | {
-        "broadcast",
-        "concatenate",
-        "copy",
-        "dynamic-slice",
-        "dynamic-update-slice",
-        "pad",
-        "slice",
-        "transpose",
-    }
-)
+_MOVES = _SENDS | _PASSES_ON | (opcodes.MOVES - {"gather", "reverse"})
 _WRITES = (_MOVES - _PASSES_ON) | opcodes.ELEMENTWISE | {"convolution", "dot", "fusion"}
 
 

@@ -9,17 +9,17 @@ Evidence: the transfers and memory spaces in compiled dumps of steps that offloa
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 
 from hlotool.analysis.effects import HOST_MEMORY, main_computations
+from hlotool.analysis.values import Value, ValueFlow
 from hlotool.hlo import Builder, Instruction, Layout, Module, Shape
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.sweep import sweep
 
 _OUT, _BACK = "MoveToHost", "MoveToDevice"
-
-_Place = tuple[Instruction, int | None]
-"""An array, or an element of a tuple."""
+_IN_PLACE = ("dynamic-update-slice", "opt-barrier")
+_LEAVE_IT_THERE = ("dynamic-slice", "get-tuple-element", "tuple", "while")
 
 
 def run(module: Module, context: PassContext) -> list[str]:
@@ -29,10 +29,10 @@ def run(module: Module, context: PassContext) -> list[str]:
     if not notes and not arguments:
         return []
     sent = [start for note, way in notes.items() if way == _OUT for start in _writes_of(note) or [note]]
-    loops = {callee.parameters[0]: loop for loop in module.find("while") for callee in loop.callees}
-    buffers = [_buffer(start, loops, arguments) for start in (*arguments, *sent)]
-    for instruction, index in (place for buffer in buffers for place in buffer):
-        instruction.shape = _on_host(instruction.shape, index)
+    flow = ValueFlow(module)
+    buffers = [_buffer(Value(start), flow, arguments) for start in (*arguments, *sent)]
+    for instruction, path in (name for buffer in buffers for name in buffer):
+        instruction.shape = _on_host(instruction.shape, path)
 
     def rewrite(instruction: Instruction) -> Instruction | None:
         if instruction not in notes:
@@ -91,60 +91,32 @@ def _writes_of(value: Instruction) -> list[Instruction]:
     ]
 
 
-def _buffer(
-    start: Instruction, loops: dict[Instruction, Instruction], arguments: Set[Instruction]
-) -> list[_Place]:
+def _buffer(start: Value, flow: ValueFlow, arguments: Set[Instruction]) -> list[Value]:
     """Every name of its buffer. Empty if anything but notes, slices and updates touches it."""
-    found: dict[_Place, None] = {(start, None): None}
-    pending = list(found)
-    while pending:
-        for place in _same_buffer(*pending.pop(), loops, arguments):
-            if place is None:
+    names, seen = [start], {start}
+    for name in names:  # which grows
+        value, path = name
+        if value.opcode == "broadcast":
+            continue  # the zeros that it starts as, which other stacks may share
+        others = [Value(value.operands[0], path)] if value.opcode in _IN_PLACE else flow.sources(name)
+        if not others and _direction(value) != _OUT and value not in arguments:
+            return []
+        for user in value.users:
+            if _direction(user) == _OUT or (user.opcode in _IN_PLACE and user.operands[0] is value):
+                others.append(Value(user, path))
+            elif user.opcode not in _LEAVE_IT_THERE and _direction(user) != _BACK:
                 return []
-            if place not in found:
-                found[place] = None
-                pending.append(place)
-    return list(found)
+        others += flow.destinations(name)
+        names += [other for other in dict.fromkeys(others) if other not in seen]
+        seen.update(others)
+    return names
 
 
-def _same_buffer(
-    value: Instruction, index: int | None, loops: dict[Instruction, Instruction], arguments: Set[Instruction]
-) -> Iterator[_Place | None]:
-    opcode = value.opcode
-    if opcode == "while":
-        body, condition = value.callee("body"), value.callee("condition")
-        yield from (
-            (x, index) for x in (value.operands[0], body.root, *body.parameters, *condition.parameters)
+def _on_host(shape: Shape, path: tuple[int, ...]) -> Shape:
+    if path:
+        return Shape.tuple_of(
+            _on_host(e, path[1:]) if n == path[0] else e for n, e in enumerate(shape.elements)
         )
-    elif opcode == "parameter" and value in loops:
-        yield loops[value], index
-    elif opcode == "get-tuple-element" and index is None:
-        yield value.operands[0], value.integer("index")
-    elif opcode == "tuple" and index is not None:
-        yield value.operands[index], None
-    elif opcode in ("dynamic-update-slice", "opt-barrier"):
-        yield value.operands[0], index
-    elif opcode == "broadcast":
-        return  # the zeros that it starts as, which other stacks may share
-    elif _direction(value) != _OUT and value not in arguments:
-        yield None
-    for user in value.users:
-        if user.opcode == "get-tuple-element":
-            if user.integer("index") == index:
-                yield user, None
-        elif user.opcode == "tuple" and index is None:
-            yield from ((user, n) for n, operand in enumerate(user.operands) if operand is value)
-        elif user.opcode in ("while", "opt-barrier", "dynamic-update-slice") and user.operands[0] is value:
-            yield user, index
-        elif _direction(user) == _OUT:
-            yield user, None
-        elif user.opcode != "dynamic-slice" and _direction(user) != _BACK:
-            yield None
-
-
-def _on_host(shape: Shape, index: int | None) -> Shape:
-    if index is not None:
-        return Shape.tuple_of(_on_host(e, None) if n == index else e for n, e in enumerate(shape.elements))
     return Shape(shape.dtype, shape.dims, Layout(shape.minor_to_major, f"S({HOST_MEMORY})"))
 
 

@@ -8,12 +8,12 @@ import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from hlotool.hlo import opcodes
 from hlotool.inputs import events
 from hlotool.inputs.events import Core, Event, Profile
 
 _OPCODE = re.compile(r"[\])}] ([a-z][a-z0-9\-]*)\(")
 # Their events span those of the instructions that they run.
-_CONTROL_FLOW = {"while", "call", "conditional"}
 _UNNAMED_PROGRAM = "unnamed"
 
 
@@ -104,7 +104,7 @@ def _program(label: str, tally: _Tally) -> MeasuredProgram:
             name, opcode, text, statistics.median_high(counts[name]), seconds, tally.spans[name].seconds()
         )
         for name, text in tally.texts.items()
-        if (opcode := _opcode(name, text)) not in _CONTROL_FLOW
+        if (opcode := _opcode(name, text)) not in opcodes.CONTROL_FLOW
         and (seconds := tally.ops[name].seconds()) is not None
     ]
     runs = max(Counter(core for core, _ in tally.counts).values())

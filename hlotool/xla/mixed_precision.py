@@ -8,10 +8,9 @@ from __future__ import annotations
 from hlotool.hlo import Builder, Instruction, opcodes
 from hlotool.hlo.shape import dtype_bits, is_float
 
-_FOLD = frozenset(("all-reduce", "reduce", "reduce-scatter", "reduce-window", "scatter"))
-_MOVES = "broadcast concatenate dynamic-slice dynamic-update-slice gather pad reshape reverse slice transpose"
-_CHANGE_TYPE = frozenset(("convert", "stochastic-convert"))
-_OF_ONE_TYPE = (opcodes.ELEMENTWISE - _CHANGE_TYPE) | opcodes.COLLECTIVE | frozenset(_MOVES.split())
+_FOLD = opcodes.REDUCES | {"scatter"}
+_CHANGE_TYPE = frozenset(("bitcast", "convert", "stochastic-convert"))
+_OF_ONE_TYPE = (opcodes.ELEMENTWISE | opcodes.COLLECTIVE | opcodes.MOVES) - _CHANGE_TYPE
 
 
 def in_one_precision(op: Instruction) -> Instruction | None:

@@ -18,7 +18,6 @@ from hlotool.hlo.stages import device_count
 from hlotool.xla.bitcasts import spell_out_bitcast
 from hlotool.xla.mixed_precision import in_one_precision
 
-_HAVE_GLOBAL_IDS = ("all-gather", "all-reduce", "reduce-scatter")
 _KEEP_THEIR_CONFIG = ("custom-call",)
 
 
@@ -83,7 +82,7 @@ def _rewrite(module: Module, rule: Callable[[Instruction], Instruction | None]) 
 
 def _uncombined(collective: Instruction) -> Instruction | None:
     """A collective for each operand: one with several doesn't survive the way through StableHLO."""
-    if collective.opcode not in _HAVE_GLOBAL_IDS or not collective.shape.is_tuple:
+    if collective.opcode not in opcodes.HAS_GLOBAL_IDS or not collective.shape.is_tuple:
         return None
     b, members = (
         Builder(collective.computation),
@@ -110,7 +109,7 @@ def _name_devices(instruction: Instruction) -> None:
     instruction.attrs[name] = groups_text(device_groups(instruction))
     if "channel_id" not in instruction.attrs:
         instruction.attrs["channel_id"] = str(instruction.computation.module.new_channel_id())
-    if kind in _HAVE_GLOBAL_IDS:
+    if kind in opcodes.HAS_GLOBAL_IDS:
         instruction.attrs["use_global_device_ids"] = "true"
 
 

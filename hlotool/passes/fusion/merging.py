@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from hlotool.analysis.asynchronous import start_of
 from hlotool.hlo import Instruction, opcodes
 from hlotool.passes.fusion import rules
 from hlotool.passes.fusion.groups import MOST_INPUTS, Group, Plan, reading
@@ -224,7 +225,7 @@ class Merger:
                 continue
             source = self._plan.owner[value]
             if first not in self._plan.readers[value] and self._plan.between(source, first) is not None:
-                start = value.operands[0] if opcodes.is_async_done(value.opcode) else value
+                start = start_of(value) or value
                 longest = max(longest, self._prices.model.op(start).seconds)
         return min(longest, self.cost_of(first).seconds)
 

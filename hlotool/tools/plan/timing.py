@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hlotool.analysis.collectives import collectives_in
 from hlotool.costmodel.estimate import Estimate, OpEstimate
-from hlotool.hlo import Instruction, opcodes
-from hlotool.hlo.groups import device_groups
 from hlotool.inputs.loading import parse
 from hlotool.tools.analyze import estimate
 from hlotool.tools.plan.lowering import Program, hlo_text
@@ -70,14 +69,14 @@ def _figures(result: Estimate, candidate: Candidate, replicated: int) -> Figures
 
 def _axes_of(op: OpEstimate, candidate: Candidate, slice_mesh: tuple[int, ...]) -> list[str]:
     """The mesh axes along which the devices of a collective differ."""
-    collective = next(_collectives(op.instruction), None)
-    if collective is None:  # the compiler sends to other slices through the host
+    collectives = collectives_in(op.instruction)
+    if not collectives:  # the compiler sends to other slices through the host
         return list(candidate.across_slices)
-    whole = collective.computation.module.num_partitions == math.prod(candidate.mesh.values())
+    whole = op.instruction.computation.module.num_partitions == math.prod(candidate.mesh.values())
     mesh = candidate.mesh if whole else dict(zip(candidate.mesh, slice_mesh, strict=True))
     differing = {
         axis
-        for group in device_groups(collective)
+        for group in collectives[0].groups
         for one, other in itertools.pairwise(group)
         for axis in _differences(one, other, mesh)
     }
@@ -89,12 +88,3 @@ def _differences(one: int, other: int, mesh: Mapping[str, int]) -> Iterator[str]
         if one % size != other % size:
             yield axis
         one, other = one // size, other // size
-
-
-def _collectives(instruction: Instruction) -> Iterator[Instruction]:
-    if opcodes.synchronous(instruction.opcode) in opcodes.COLLECTIVE:
-        yield instruction
-    else:
-        for callee in instruction.callees:
-            for inner in callee.instructions:
-                yield from _collectives(inner)

@@ -31,7 +31,7 @@ _OBSTACLES: list[tuple[Callable[[Instruction], bool], str]] = [
     (lambda i: _target(i) == "tpu_custom_call", "is a TPU kernel, which can't run on a CPU"),
     (is_elided, "is a constant whose values were elided; dump with --xla_dump_large_constants"),
     (_is_foreign, "is a custom call to {target}, which a CPU doesn't have"),
-    (lambda i: i.opcode in ("rng", "rng-get-and-update-state"), "draws other random numbers on each run"),
+    (lambda i: i.opcode in opcodes.RANDOM, "draws other random numbers on each run"),
     (lambda i: i.opcode in opcodes.SIDE_EFFECTING, "talks to the host or to another slice"),
     (lambda i: any(leaf.dynamic for leaf in i.shape.leaves()), "has a dynamic shape"),
 ]
