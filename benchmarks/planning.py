@@ -16,7 +16,7 @@ from scipy.stats import kendalltau
 
 import hlotool
 from hlotool.machine.machine import resolve_machine
-from hlotool.tools.plan.lowering import Builder, hlo_text
+from hlotool.tools.plan.lowering import StepTracer, hlo_text
 from hlotool.tools.plan.ranking import NO_RINGS_FLAG
 from hlotool.tools.plan.search import dump_name
 
@@ -61,9 +61,9 @@ def speed(arguments):
     axes = {"fsdp": None, "tensor": [1, 2, 4, 8], "context": [1, 2, 4], "pipeline": [1, 2]}
     plan, *ours = timed(lambda: search(axes, **V5P_64))
     machine = resolve_machine(None, **V5P_64)
-    best, builder = plan.best.candidate, Builder(TRANSFORMER, (), {}, machine)
-    program = builder.trace(best.placed_on(machine), best.mesh, best.choices, None).program
-    builder.close()
+    best, tracer = plan.best.candidate, StepTracer(TRANSFORMER, (), {}, machine, tempfile.gettempdir())
+    program = tracer.trace(best.placed_on(machine), best.mesh, best.choices, None).program
+    tracer.close()
     options = V5P_64 | {"slices": 1, "mesh": None, "vmem_limit": None, "collectives": "as-compiled"}
     _, *theirs = timed(lambda: hlo_text(program, "compiled", options))
     rows = [

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from hlotool.hlo.errors import HloError
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
 from hlotool.xla.target import Target
-from hlotool.xla.worker import run_in_child
+from hlotool.xla.worker import run_in_child, run_in_fork
 
 _COMPILER = "hlotool.xla.compiler"
 
@@ -30,6 +32,7 @@ def partitioned_text(
     *,
     tpu: Target | None = None,
     timeout: float | None = None,
+    on_output: Callable[[str], None] | None = None,
 ) -> str:
     """The per-device program, from the CPU compiler's partitioner, or from that of `tpu`.
 
@@ -48,8 +51,25 @@ def partitioned_text(
             until=watch.poll,
             timeout=timeout,
             environment=_libtpu_flags(program),
+            on_output=on_output,
         )
         return watch.result()
+
+
+def partitioned_text_in_worker(
+    program: Program, *args: Any, on_output: Callable[[str], None], **options: Any
+) -> str:
+    """The same, faster, for a worker that partitions many programs and has started no JAX backend."""
+    if sys.platform == "linux" and options.get("tpu") is None:
+        from hlotool.xla.compiler import compile_for_cpu
+
+        with watch_partitioner(program.devices) as watch:
+            log = run_in_fork(functools.partial(compile_for_cpu, program, watch.options), until=watch.poll)
+            if text := watch.poll():
+                on_output("\n".join(log))
+                return text
+    # After a fork that failed, this says why.
+    return partitioned_text(program, *args, on_output=on_output, **options)
 
 
 def compiled_text(
@@ -74,7 +94,10 @@ def _libtpu_flags(program: Program) -> dict[str, str]:
 
 
 class PartitionerWatch:
-    """Waits for XLA to dump the partitioned module, which it does long before a compile ends."""
+    """Waits for XLA to dump the partitioned module, which it does long before a compile ends.
+
+    XLA hands it to no callback, so its folder has to be watched.
+    """
 
     def __init__(self, folder: Path, devices: int) -> None:
         self._folder = folder
@@ -90,8 +113,9 @@ class PartitionerWatch:
         }
 
     def poll(self) -> str | None:
-        if (path := self._find()) and _is_whole(text := path.read_text(errors="surrogateescape")):
-            self._text = text
+        if self._text is None and (path := self._find()):
+            text = path.read_text(errors="surrogateescape")
+            self._text = text if _is_whole(text) else None
         return self._text
 
     def result(self) -> str:

@@ -1,17 +1,23 @@
-"""Runs a function in a child process, because XLA answers bad input by aborting, crashing or hanging.
+"""Runs functions in child processes, because XLA answers bad input by aborting, crashing or hanging.
 
     text = run_in_child("hlotool.xla.convert:proto_to_text", data, doing="reading the proto")
 
 Naming the function by a string lets the parent stay free of JAX. Arguments and results are pickled.
+
+This stands on `subprocess` because the pools that were tried don't fit. Those built on multiprocessing's
+spawn (pebble 5.2) run the user's script again, and fail if it has no `__main__` guard. loky 3.7 takes three
+processes and 0.59 s of CPU for one call, against 0.09 s, and changes the start method of the script in it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
+import math
+import multiprocessing
 import os
 import pickle
+import queue
 import re
 import signal
 import subprocess
@@ -19,19 +25,21 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
+import warnings
+from collections import deque
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.xla.environment import child_environment
+from hlotool.xla.serving import GREETING, kill_group, receive, send
 
-_POLL_SECONDS = 0.02
+_TICK_SECONDS = 0.01
 _LONGEST_CAUSE = 1500
+_LOG_LINES = 2000
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from hlotool.xla.worker import _serve; _serve(sys.argv[2], int(sys.argv[3]))"
+    "from hlotool.xla.serving import serve; serve(sys.argv[2:])"
 )
 _FATAL_LOG_LINE = re.compile(r"^F\d{4} [^\]]*\] *(.*)|^(.*(?:Check failed|LLVM ERROR|Fatal).*)", re.MULTILINE)
 
@@ -46,161 +54,208 @@ class ChildError(HloError):
 def run_in_child(
     function: str | Callable[..., Any],
     *args: Any,
-    doing: str,
     devices: int = 1,
-    timeout: float | None = 600,
-    until: Callable[[], Any] | None = None,
-    hint: str | None = None,
     environment: Mapping[str, str] | None = None,
     on_output: Callable[[str], None] | None = None,
+    **options: Any,
 ) -> Any:
-    """Return `function(*args)`, computed by a new Python process with `devices` CPU devices.
+    """Return `function(*args)`, computed by a new `Worker`. `options` are those of `Worker.call`."""
+    with contextlib.closing(Worker(devices, environment, on_output)) as worker:
+        return worker.call(function, *args, **options)
 
-    function:    "package.module:name", or a function defined at the top of an importable module.
-    doing:       completes "XLA crashed while ...", in errors, which also carry `hint`.
-    until:       polled in the parent. Its first value other than None stops the child and is the
-                 result, even if the child has failed by then.
-    environment: variables on top of `child_environment`.
-    on_output:   gets each line that the child prints, on either stream. They are otherwise dropped.
 
-    An HloError raised in the child is raised here as it was. Any other failure is a ChildError.
+class Worker:
+    """A Python process with `devices` CPU devices, and `environment` on top of `child_environment`.
+
+    `on_output` gets each line that it prints, on either stream. It imports `preload` while it waits.
     """
-    with tempfile.TemporaryDirectory(prefix="hlotool-") as name:
-        folder = Path(name)
-        (folder / "request").write_bytes(pickle.dumps((function, args)))
-        child = Child(folder, child_environment(devices) | dict(environment or {}), on_output)
-        try:
-            early = child.wait(timeout, until)
-        finally:
-            child.stop()
-        if early is not None:
-            return early
-        return child.result(doing, timeout, hint)
-
-
-class Child:
-    """The process, and the file that takes its output: a pipe could fill up and block it."""
 
     def __init__(
-        self, folder: Path, environment: dict[str, str], on_output: Callable[[str], None] | None
+        self,
+        devices: int = 1,
+        environment: Mapping[str, str] | None = None,
+        on_output: Callable[[str], None] | None = None,
+        preload: tuple[str, ...] = (),
     ) -> None:
-        self.timed_out = False
-        self._log = folder / "log"
-        self._on_output = on_output
-        self._relayed = 0
         path = json.dumps([str(entry) for entry in sys.path])
-        command = [sys.executable, "-u", "-P", "-c", _BOOTSTRAP, path, str(folder), str(os.getpid())]
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+        # In a session of its own, Ctrl-C is ours alone to act on, and what it starts can be ended with it.
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-P", "-c", _BOOTSTRAP, path, *preload],
+            env=child_environment(devices) | dict(environment or {}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._on_output = on_output
+        self._log: deque[str] = deque(maxlen=_LOG_LINES)
+        self._unrelayed: deque[str] = deque(maxlen=None if on_output else 0)
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._logger = threading.Thread(target=self._read_output, args=(self._process.stderr,), daemon=True)
+        self._logger.start()
+        threading.Thread(target=self._read_replies, args=(self._process.stdout,), daemon=True).start()
 
-    def wait(self, timeout: float | None, until: Callable[[], Any] | None) -> Any:
-        started = time.monotonic()
-        while True:
-            ended = self._process.poll() is not None
-            self._relay(whole_lines_only=not ended)
-            early = until() if until else None
-            if early is not None or ended:
-                return early
-            if timeout is not None and time.monotonic() - started > timeout:
-                self.timed_out = True
-                return None
-            time.sleep(_POLL_SECONDS)
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
-    def result(self, doing: str, timeout: float | None, hint: str | None) -> Any:
-        """Takes the reply, or says why there is none."""
-        reply = self._log.with_name("reply")
-        if reply.exists():
-            outcome, value = pickle.loads(reply.read_bytes())
-            reply.unlink()
-            if outcome == "returned":
-                return value
-            if outcome == "refused":
-                raise value
+    def call(
+        self,
+        function: str | Callable[..., Any],
+        *args: Any,
+        doing: str,
+        timeout: float | None = 600,
+        until: Callable[[], Any] = lambda: None,
+        hint: str | None = None,
+    ) -> Any:
+        """Return `function(*args)`. An HloError is raised as it was, and any other failure as a ChildError.
+
+        function: "package.module:name", or a function defined at the top of an importable module.
+        doing:    completes "XLA crashed while ...", in errors, which also carry `hint`.
+        until:    asked while we wait. Its first value other than None is the result, even if the child has
+                  failed by then.
+
+        Only a worker that returned, or raised an HloError, is left alive.
+        """
+        assert self._process.stdin
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        outcome, early = None, None
+        value: Any = None
+        try:
+            with contextlib.suppress(OSError):  # it has died, and will be asked why
+                send(self._process.stdin, pickle.dumps((function, args)))
+            while outcome is None and early is None and self.is_alive and time.monotonic() < deadline:
+                with contextlib.suppress(queue.Empty):
+                    outcome, value = pickle.loads(self._replies.get(timeout=_TICK_SECONDS))
+                self._relay()
+                early = until()
+            timed_out = outcome is None and self.is_alive
+        finally:
+            if outcome not in ("returned", "refused"):
+                self.close()
+        if early is not None or (early := until()) is not None:
+            return early
+        if outcome == "returned":
+            return value
+        if outcome == "refused":
+            raise value
+        if outcome == "raised":
             error = ChildError(f"{doing} failed: {_shorten(value)}", hint=hint)
-        elif self.timed_out:
+        elif timed_out:
             error = ChildError(f"XLA was still {doing} after {timeout:g} s, and was stopped", hint=hint)
         else:
-            error = ChildError(f"XLA crashed while {doing}: {self.cause_of_death()}", hint=hint)
-        error.log, error.timed_out = self.log_tail(), self.timed_out
+            error = ChildError(f"XLA crashed while {doing}: {self._cause_of_death()}", hint=hint)
+        error.log, error.timed_out = "\n".join(self._log.copy()), timed_out
         raise error
 
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+    def kill(self) -> None:
+        """From any thread. A call that is under way fails."""
+        kill_group(self._process.pid)
 
-    def log_tail(self, size: int = 200_000) -> str:
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - size))
-            return log.read().decode(errors="replace")
+    def close(self) -> None:
+        assert self._process.stdin
+        if not self._process.stdin.closed:
+            self.kill()
+            self._process.wait()
+            with contextlib.suppress(OSError):
+                self._process.stdin.close()
+            self._logger.join(1)  # a daemon that the user's script started may hold the pipe for good
+            self._relay()
 
-    def cause_of_death(self) -> str:
-        status = self._process.returncode
-        if fatal := _FATAL_LOG_LINE.search(self.log_tail()):
+    def _read_output(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for data in pipe:
+                lines = data.decode(errors="replace").splitlines()
+                self._log += lines
+                self._unrelayed += lines
+
+    def _read_replies(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:  # a sitecustomize may print before the child takes the stream over
+                if line.endswith(GREETING):
+                    receive(pipe, self._replies)
+
+    def _relay(self) -> None:
+        for _ in range(len(self._unrelayed)):
+            assert self._on_output
+            self._on_output(self._unrelayed.popleft())
+
+    def _cause_of_death(self) -> str:
+        status, log = self._process.returncode, "\n".join(self._log.copy())
+        if fatal := _FATAL_LOG_LINE.search(log):
             return _shorten(fatal[1] or fatal[2] or "a failed check")
         if status >= 0:
-            return _shorten(f"exit status {status}. {self.log_tail(300)}")
+            return _shorten(f"exit status {status}. {log[-300:]}")
         name = signal.strsignal(-status) or f"signal {-status}"
         return f"{name} (out of memory?)" if -status == signal.SIGKILL else name
 
-    def _relay(self, *, whole_lines_only: bool) -> None:
-        if self._on_output is None:
-            return
-        with self._log.open("rb") as log:
-            log.seek(self._relayed)
-            data = log.read()
-        if whole_lines_only:
-            data = data[: data.rfind(b"\n") + 1]
-        self._relayed += len(data)
-        for line in data.decode(errors="replace").splitlines():
-            self._on_output(line)
+
+class WorkerPool:
+    """Workers that stay for many calls, from any number of threads, so that Python and JAX start once."""
+
+    def __init__(self, start: Callable[[], Worker]) -> None:
+        self._start = start
+        self._lock = threading.Lock()
+        self._idle: list[Worker] = []
+        self._busy: set[Worker] = set()
+        self._closed = False
+
+    def warm_up(self) -> None:
+        with self._lock:
+            if not (self._idle or self._busy):
+                self._idle.append(self._start())
+
+    def call(self, function: str, *args: Any, doing: str, timeout: float | None) -> Any:
+        with self._lock:
+            if self._closed:
+                raise HloError(f"{doing} was cancelled")
+            while self._idle and not self._idle[-1].is_alive:
+                self._idle.pop().close()
+            worker = self._idle.pop() if self._idle else self._start()
+            self._busy.add(worker)
+        try:
+            return worker.call(function, *args, doing=doing, timeout=timeout)
+        finally:
+            with self._lock:
+                self._busy.remove(worker)
+                if self._closed:
+                    worker.close()
+                else:
+                    self._idle.append(worker)
+
+    def close(self) -> None:
+        """Also ends the calls that are under way."""
+        with self._lock:
+            self._closed = True
+            for worker in self._busy:
+                worker.kill()
+            while self._idle:
+                self._idle.pop().close()
+
+
+def run_in_fork(function: Callable[[], Any], *, until: Callable[[], Any]) -> list[str]:
+    """Runs `function` until it ends or `until` holds, and returns the lines of its standard error.
+
+    A fork needn't import JAX again, which takes a second. Use it only on Linux, and in a worker that has
+    started no JAX backend: threads, libtpu and other systems' libraries don't survive one.
+    """
+
+    def run() -> None:
+        os.dup2(log.fileno(), 2)
+        function()
+
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        fork = multiprocessing.get_context("fork").Process(target=run)
+        with warnings.catch_warnings(action="ignore"):  # of the worker's other thread, which only waits
+            fork.start()
+        while fork.is_alive() and not until():
+            fork.join(_TICK_SECONDS)
+        fork.kill()
+        fork.join()
+        log.seek(0)
+        return log.read().splitlines()
 
 
 def _shorten(text: str) -> str:
     text = text.strip()
     return text if len(text) <= _LONGEST_CAUSE else f"{text[:_LONGEST_CAUSE]} ..."
-
-
-def _serve(name: str, parent: int) -> None:
-    """The child's side."""
-    folder = Path(name)
-    _forbid_core_dumps()
-    threading.Thread(target=exit_with, args=(parent,), daemon=True).start()
-    answer(folder)
-    os._exit(0)  # XLA's threads can take seconds to wind down, or never do
-
-
-def answer(folder: Path) -> None:
-    """Takes the request in `folder`, and leaves its reply there."""
-    try:
-        request = (folder / "request").read_bytes()
-        (folder / "request").unlink()
-        function, args = pickle.loads(request)
-        if isinstance(function, str):
-            module, _, attribute = function.partition(":")
-            function = getattr(importlib.import_module(module), attribute)
-        reply = pickle.dumps(("returned", function(*args)))
-    except HloError as error:
-        reply = pickle.dumps(("refused", error))
-    except Exception as error:
-        traceback.print_exc()
-        reply = pickle.dumps(("raised", f"{type(error).__name__}: {error}"))
-    (folder / "draft").write_bytes(reply)
-    (folder / "draft").replace(folder / "reply")
-
-
-def _forbid_core_dumps() -> None:
-    with contextlib.suppress(ImportError):
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-def exit_with(parent: int) -> None:
-    """A compile can take minutes and many gigabytes: don't outlive a parent that was killed."""
-    if os.name != "posix":
-        return  # elsewhere a launcher may stand between the two
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)

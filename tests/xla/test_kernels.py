@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from hlotool.hlo import HloError
+from hlotool.xla import kernels
 from hlotool.xla.kernels import read_kernel
-from hlotool.xla.kernels.decoder import DECODER
 
 
 @pytest.fixture
@@ -50,14 +50,8 @@ def test_damage_never_crashes_the_process(body):
         except HloError:
             refused += 1
     assert refused > 10
-    assert "func.func" in DECODER.decode(body)
-
-
-def test_a_dead_reader_is_replaced(body):
-    child = DECODER.start()
-    child.kill()
-    child.wait()
-    assert "func.func" in DECODER.decode(body)
+    kernels._read.cache_clear()
+    assert read_kernel(body).grid == (4,)
 
 
 def test_jax_is_not_imported(body):
@@ -76,3 +70,22 @@ def test_a_kernel_that_the_compiler_wrote_as_text():
       %1 = arith.addf %0, %0 : vector<8x128xf32>
       return } }"""
     assert read_kernel(base64.b64encode(text.encode()).decode()).body.work.vector_ops == 8 * 128
+
+
+def test_the_attributes_of_the_tpu_dialect():
+    memory = "memref<8x128xf32, #tpu.memory_space<vmem>>"
+    text = f"""
+    "func.func"() ({{ ^bb0(%i: i32, %x: {memory}):
+      %v = "stable_mosaic.vector.load"(%x) : ({memory}) -> vector<8x128xf32>
+      %p = "stable_mosaic.tpu.matmul"(%v, %v) {{precision = #tpu.contract_precision<fp32>,
+        dimension_numbers = #tpu.dot_dimension_numbers<[1], [1], [0], [0], [0, 0, 1, 0], [], []>}}
+        : (vector<8x128xf32>, vector<8x128xf32>) -> vector<8x8xf32>
+    }}) {{sym_name = "main", tpu.core_type = #tpu.core_type<sc_vector_subcore>, iteration_bounds = array<i64: 3>,
+      dimension_semantics = [#tpu.dimension_semantics<parallel>], window_params = [{{transform_indices = @map,
+      window_kind = #tpu.element_window<[0, 0], [0, 0]>, pipeline_mode = #tpu.pipeline_mode<synchronous>}}]}} : () -> ()
+    "func.func"() ({{ ^bb0(%i: i32): "func.return"(%i) : (i32) -> () }}) {{sym_name = "map"}} : () -> ()
+    """.replace('"func.', '"stable_mosaic.func.')
+    kernel = read_kernel(base64.b64encode(text.encode()).decode())
+    assert (kernel.grid, kernel.semantics, kernel.core) == ((3,), ("parallel",), "sparsecore")
+    assert [(b.axes, b.copies, b.overlapping) for b in kernel.buffers] == [((0,), 1, True)]
+    assert [(m.m, m.k, m.n, m.precision) for m in kernel.body.work.matmuls] == [(8, 128, 8, "highest")]

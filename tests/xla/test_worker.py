@@ -1,9 +1,14 @@
+import contextlib
 import os
+import select
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from hlotool import HloError
-from hlotool.xla.worker import ChildError, run_in_child
+from hlotool.xla.worker import ChildError, Worker, WorkerPool, run_in_child
 
 
 def run_code(code, **options):
@@ -58,3 +63,48 @@ def test_an_early_result_wins_and_ends_the_child(then):
     )
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+def test_a_pool_keeps_a_sound_worker_and_replaces_a_dead_one():
+    with contextlib.closing(WorkerPool(Worker)) as pool:
+
+        def call(function, *args):
+            return pool.call(function, *args, doing="testing", timeout=60)
+
+        first = call("os:getpid")
+        with pytest.raises(HloError, match="bad"):
+            call("builtins:exec", "from hlotool import HloError; raise HloError('bad')")
+        assert call("os:getpid") == first
+        with pytest.raises(ChildError, match="crashed"):
+            call("os:abort")
+        assert call("os:getpid") != first
+
+
+def test_printing_and_reading_do_not_disturb_the_reply(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('welcome', end='')")
+    lines = []
+    code = "[print('x' * 99) for _ in range(9999)] and __import__('sys').stdin.read()"
+    options = {"environment": {"PYTHONPATH": str(tmp_path)}, "on_output": lines.append}
+    assert run_in_child("builtins:eval", code, doing="testing", **options) == ""
+    assert lines == ["x" * 99] * 9999
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_a_script_that_has_no_main_guard(tmp_path, ending):
+    """The worker and its fork hold a FIFO open, so it ends when both have."""
+    os.mkfifo(fifo := tmp_path / "alive")
+    code = f"import os, time; f = open({str(fifo)!r}, 'wb', 0); os.fork() or f.write(b'!'); time.sleep(90)"
+    (tmp_path / "script.py").write_text(
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"from hlotool.xla.worker import run_in_child; run_in_child(exec, {code!r}, doing='waiting')"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, tmp_path / "script.py"]
+    with (
+        subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as parent,
+        fifo.open("rb", 0) as alive,
+    ):
+        assert alive.read(1) == b"!"
+        parent.send_signal(ending)
+        assert select.select([alive], [], [], 30)[0]
+        assert alive.read() == b""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,16 @@ from typing import Any
 from hlotool.hlo.errors import HloError
 from hlotool.machine.machine import resolve_machine, topology_text
 from hlotool.machine.options import MachineOptions, options_of, takes
+from hlotool.tools.dump import PARTITIONERS
 from hlotool.tools.plan.journal import Journal
-from hlotool.tools.plan.lowering import PARTITIONERS, Builder, read_axes, read_choices, require_libtpu
+from hlotool.tools.plan.lowering import StepTracer
 from hlotool.tools.plan.ranking import notes, rank
 from hlotool.tools.plan.results import Plan, Trial
 from hlotool.tools.plan.search import Search
 from hlotool.tools.plan.space import Candidate, candidates, offered
-from hlotool.tools.plan.workers import DaskCluster, ProcessPool, Workers
+from hlotool.tools.plan.workers import DaskCluster, LocalWorkers
+from hlotool.xla.environment import require_libtpu
+from hlotool.xla.planning.source import read_axes, read_choices
 
 TIMEOUT_SECONDS = 300.0
 COMPILE_TIMEOUT_SECONDS = 3600.0
@@ -68,15 +72,20 @@ def plan(
     given_axes, given_choices = read_axes(() if axes is None else axes), read_choices(choices or {})
     jobs, log = jobs or min(_cores(), _MOST_DEFAULT_JOBS), log or (lambda line: None)
     with contextlib.ExitStack() as stack:
-        builder = stack.enter_context(contextlib.closing(Builder(build, args, given_choices, machine)))
+        # What a stopped worker leaves behind goes when this folder does.
+        temporary = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="hlotool-", ignore_cleanup_errors=True)
+        )
+        tracer = StepTracer(build, args, given_choices, machine, temporary)
+        stack.callback(tracer.close)
         journal = Journal(None if save is None else Path(save), fresh=fresh)
-        sizes, labels = offered(builder.menu(timeout), given_axes, given_choices)
+        sizes, labels = offered(tracer.menu(timeout), given_axes, given_choices)
         fixed = {name: values[0] for name, values in labels.items() if len(values) == 1}
         tried = candidates(machine, sizes, labels, max_axes)
-        workers: Workers = ProcessPool(jobs) if dask is None else DaskCluster(dask, log)
+        workers = LocalWorkers(jobs, temporary) if dask is None else DaskCluster(dask, log)
         stack.callback(workers.close)
         search = Search(
-            builder, workers, journal, machine, options, partitioner, jobs, _folder(dumps), fixed, log
+            tracer, workers, journal, machine, options, partitioner, jobs, _folder(dumps), fixed, log
         )
         stack.callback(search.close)
         log(f"Trying {len(tried)} candidates on {machine} ({machine.devices} devices)")

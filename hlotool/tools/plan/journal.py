@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from hlotool.hlo.errors import HloError
-from hlotool.tools.plan.lowering import Reads
 from hlotool.tools.plan.results import Figures, Trial
+from hlotool.xla.planning.reads import Reads
 
 FORMAT = "hlotool-plan"
 VERSION = 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,38 +14,21 @@ import cloudpickle
 
 from hlotool.hlo.errors import HloError
 from hlotool.machine.machine import Machine
-from hlotool.tools.dump import PARTITIONERS, program_text, target_of
-from hlotool.xla.environment import child_environment, require_libtpu
-from hlotool.xla.planning import forking
+from hlotool.tools.dump import program_text, target_of
+from hlotool.xla.environment import child_environment
 from hlotool.xla.planning.reads import Reads, still_hold
-from hlotool.xla.planning.source import Label, Menu, Source, Traced, is_plain, read_axes, read_choices
+from hlotool.xla.planning.source import Label, Menu, Source, Traced, is_plain
 from hlotool.xla.program import Program
-from hlotool.xla.resident import Residents
 from hlotool.xla.script.capture import read_script
-from hlotool.xla.worker import ChildError
+from hlotool.xla.stages import partitioned_text_in_worker
+from hlotool.xla.worker import Worker, WorkerPool
 
-__all__ = [
-    "PARTITIONERS",
-    "Builder",
-    "ChildError",
-    "Label",
-    "Menu",
-    "Program",
-    "Reads",
-    "Residents",
-    "Traced",
-    "hlo_text",
-    "read_axes",
-    "read_choices",
-    "require_libtpu",
-    "toolchain",
-]
-
+_REPLICATED = "Involuntary full rematerialization"
 _TRACING = "hlotool.xla.planning.tracing"
 _FLAG_VARIABLES = ("JAX_", "XLA_", "LIBTPU_", "TPU_LIBRARY_PATH")
 
 
-class Builder:
+class StepTracer:
     """Calls the user's `build` in child processes. Threads may share it."""
 
     def __init__(
@@ -53,6 +37,7 @@ class Builder:
         args: Sequence[str],
         choices: Mapping[str, Mapping[Label, Any]],
         machine: Machine,
+        temporary: str,
     ) -> None:
         objects = {
             name: found
@@ -66,7 +51,7 @@ class Builder:
             self._source = Source(str(Path(build).absolute()), read_script(Path(build)), tuple(args), pickled)
         self._target = target_of(machine)
         self._environment = child_environment(machine.devices)
-        self._children = Residents(machine.devices)
+        self._children = WorkerPool(lambda: Worker(machine.devices, {"TMPDIR": temporary}))
 
     @property
     def fingerprint(self) -> str:
@@ -100,10 +85,12 @@ def hlo_text(
 ) -> tuple[str, int]:
     """The dump, and how many arrays the partitioner had to replicate in order to reshard them.
 
-    The partitioned stage forks, so ask for it only in one of `Residents`.
+    The partitioned stage forks, so ask for it only in a worker.
     """
-    partition = forking.Partitioner()
-    return program_text(program, stage, machine, partitioner, partition), partition.replicated
+    log: list[str] = []
+    partition = functools.partial(partitioned_text_in_worker, on_output=log.append)
+    text = program_text(program, stage, machine, partitioner, partition)
+    return text, "\n".join(log).count(_REPLICATED)
 
 
 def toolchain() -> dict[str, str]:

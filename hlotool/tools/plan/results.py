@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hlotool.machine.machine import Machine, topology_text
-from hlotool.tools.plan.lowering import Label
 from hlotool.tools.plan.space import Candidate
+from hlotool.xla.planning.source import Label
 
 SCHEMA = 1
 

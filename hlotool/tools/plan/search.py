@@ -15,11 +15,13 @@ from typing import Any
 from hlotool.hlo.errors import HloError
 from hlotool.machine.machine import Machine
 from hlotool.tools.plan.journal import Journal, Record
-from hlotool.tools.plan.lowering import Builder, ChildError, Label, Traced, toolchain
+from hlotool.tools.plan.lowering import StepTracer, toolchain
 from hlotool.tools.plan.results import Figures, Trial
 from hlotool.tools.plan.space import Candidate
 from hlotool.tools.plan.timing import Job
-from hlotool.tools.plan.workers import Workers
+from hlotool.tools.plan.workers import DaskCluster, LocalWorkers
+from hlotool.xla.planning.source import Label, Traced
+from hlotool.xla.worker import ChildError
 
 _HEARTBEAT_SECONDS = 30
 _OUT_OF_HBM = re.compile(r"RESOURCE_EXHAUSTED.*?\bhbm\b", re.IGNORECASE | re.DOTALL)
@@ -28,8 +30,8 @@ _HBM_USED = re.compile(r"Used (\S+) of (\S+) hbm")
 
 @dataclass
 class Search:
-    builder: Builder
-    workers: Workers
+    tracer: StepTracer
+    workers: LocalWorkers | DaskCluster
     journal: Journal
     machine: Machine
     machine_options: dict[str, Any]
@@ -41,11 +43,11 @@ class Search:
 
     def __post_init__(self) -> None:
         self._threads = ThreadPoolExecutor(self.jobs)
-        self._code = self.builder.fingerprint
+        self._code = self.tracer.fingerprint
         self._settings = repr((self.machine_options, sorted(toolchain().items())))
 
     def close(self) -> None:
-        self.builder.close()
+        self.tracer.close()
         self._threads.shutdown(cancel_futures=True)
 
     def run(self, candidates: Sequence[Candidate], stage: str, timeout: float | None) -> list[Trial]:
@@ -66,7 +68,7 @@ class Search:
         waiting, started = deque(candidates), time.monotonic()
         running: dict[Future[Any], tuple[int, Traced | None]] = {}
         while waiting or running:
-            busy = sum(traced is None or self.workers.local for _, traced in running.values())
+            busy = sum(traced is None or self.workers.takes_local_cores for _, traced in running.values())
             for _ in range(min(len(waiting), self.jobs - busy)):
                 number = waiting.popleft()
                 running[self._trace(candidates[number], timeout)] = number, None
@@ -88,7 +90,7 @@ class Search:
 
     def _trace(self, candidate: Candidate, timeout: float | None) -> Future[Traced]:
         placed = candidate.placed_on(self.machine)
-        return self._threads.submit(self.builder.trace, placed, candidate.mesh, candidate.choices, timeout)
+        return self._threads.submit(self.tracer.trace, placed, candidate.mesh, candidate.choices, timeout)
 
     def _time(self, candidate: Candidate, stage: str, traced: Traced, timeout: float | None) -> Future[Any]:
         assert traced.program is not None
@@ -112,7 +114,7 @@ class Search:
     def _saved(self, candidate: Candidate, stage: str) -> Trial | None:
         """A saved trial, if neither the code nor anything that it read has changed."""
         for record in self._records(candidate, stage):
-            if record.code == self._code and self.builder.unchanged(record.reads):
+            if record.code == self._code and self.tracer.unchanged(record.reads):
                 return record.trial
         return None
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from hlotool.hlo.errors import HloError
 from hlotool.machine.machine import Machine
 from hlotool.machine.placement import places
-from hlotool.tools.plan.lowering import Label, Menu
+from hlotool.xla.planning.source import Label, Menu
 
 _MOST_CANDIDATES = 20_000
 

@@ -12,9 +12,10 @@ from hlotool.analysis.collectives import collectives_in
 from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.inputs.loading import parse
 from hlotool.tools.analyze import estimate
-from hlotool.tools.plan.lowering import Program, hlo_text
+from hlotool.tools.plan.lowering import hlo_text
 from hlotool.tools.plan.results import Figures
 from hlotool.tools.plan.space import Candidate
+from hlotool.xla.program import Program
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ def _figures(result: Estimate, candidate: Candidate, replicated: int) -> Figures
     for op in result.ops:
         if op.exposed_seconds and (transfer := op.cost.transfer) and transfer.is_network:
             axes = "+".join(_axes_of(op, candidate, result.machine.mesh or ()))
-            what = f"{transfer.kind}s{f' on {axes}' * bool(axes)}"
-            what += " between slices" * (transfer.resource == "dcn")
+            what = f"{transfer.kind}s on {axes}" if axes else f"{transfer.kind}s"
+            if transfer.resource == "dcn":
+                what += " between slices"
             waits[what] = waits.get(what, 0) + op.exposed_seconds
     low, high = result.step_seconds_range
     return Figures(

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 from hlotool import __version__
 from hlotool.hlo.errors import HloError
-from hlotool.tools.plan.lowering import Residents
 from hlotool.tools.plan.timing import Job
+from hlotool.xla.worker import Worker, WorkerPool
 
 _CONNECT_SECONDS = 10
 _DOING = {"partitioned": "partitioning and timing", "compiled": "compiling and timing"}
 
 
-class Workers(Protocol):
-    local: bool
-    """Whether a job takes one of this computer's cores."""
+class LocalWorkers:
+    takes_local_cores = True
 
-    def submit(self, job: Job, timeout: float | None) -> Future[Any]: ...
-
-    def close(self) -> None: ...
-
-
-class ProcessPool:
-    local = True
-
-    def __init__(self, jobs: int) -> None:
+    def __init__(self, jobs: int, temporary: str) -> None:
         self._threads = ThreadPoolExecutor(jobs)
-        self._children = Residents()
+        self._children = WorkerPool(lambda: Worker(environment={"TMPDIR": temporary}))
 
     def submit(self, job: Job, timeout: float | None) -> Future[Any]:
         return self._threads.submit(_time, self._children, job, timeout)
@@ -40,7 +33,7 @@ class ProcessPool:
 
 
 class DaskCluster:
-    local = False
+    takes_local_cores = False
 
     def __init__(self, address: str, log: Callable[[str], None]) -> None:
         try:
@@ -74,7 +67,7 @@ class DaskCluster:
         self._client.close()
 
 
-def _time(children: Residents, job: Job, timeout: float | None) -> Any:
+def _time(children: Worker | WorkerPool, job: Job, timeout: float | None) -> Any:
     return children.call("hlotool.tools.plan.timing:run", job, doing=_DOING[job.stage], timeout=timeout)
 
 
@@ -82,8 +75,8 @@ def _time_on_cluster(job: Job, timeout: float | None, version: str) -> Any:
     """In a child of the Dask worker, which XLA then can't crash or hang."""
     if version != __version__:
         raise HloError(f"the Dask worker has hlotool {__version__}, not {version}")
-    children = Residents()
-    try:
-        return _time(children, job, timeout)
-    finally:
-        children.close()
+    with (
+        tempfile.TemporaryDirectory(prefix="hlotool-", ignore_cleanup_errors=True) as temporary,
+        contextlib.closing(Worker(environment={"TMPDIR": temporary})) as worker,
+    ):
+        return _time(worker, job, timeout)

@@ -1,16 +1,19 @@
-"""Reads the body of a Pallas kernel. Needs jaxlib, but never imports jax."""
+"""Reads the body of a Pallas kernel. A worker does it, since MLIR's reader can crash on damaged input."""
 
 from __future__ import annotations
 
-from functools import lru_cache
+import atexit
+import os
+from functools import cache, lru_cache
 
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.kernel import Kernel
-from hlotool.xla.kernels.decoder import DECODER, UndecodableError
-from hlotool.xla.kernels.mosaic import describe
-from hlotool.xla.kernels.syntax import parse_operations
+from hlotool.xla.worker import ChildError, Worker, WorkerPool
 
 __all__ = ["read_kernel", "warm_up"]
+
+_READER = "hlotool.xla.kernels.mosaic"
+_MOST_SECONDS = 30  # a damaged length in the bytecode can ask for any amount of time
 
 
 def read_kernel(body_base64: str) -> Kernel:
@@ -26,15 +29,27 @@ def read_kernel(body_base64: str) -> Kernel:
 
 def warm_up() -> None:
     """Starts loading jaxlib in the background, so that the first `read_kernel` needn't wait for it."""
-    DECODER.start()
+    _readers(os.getpid()).warm_up()
+
+
+@cache
+def _readers(pid: int) -> WorkerPool:
+    """One for each process, so that a fork doesn't share its parent's."""
+    return WorkerPool(lambda: Worker(environment={"OPENBLAS_NUM_THREADS": "1"}, preload=(_READER,)))
+
+
+atexit.register(lambda: _readers(os.getpid()).close())
 
 
 @lru_cache(maxsize=256)
 def _read(body: str) -> Kernel | str:
     """Failures are returned, so that they are cached too: a step calls the same kernel many times."""
     try:
-        return describe(parse_operations(DECODER.decode(body)))
-    except UndecodableError as error:
-        return str(error)
-    except (LookupError, ValueError, TypeError, RecursionError):
-        return "it is MLIR, but not a Mosaic kernel of a known form"
+        kernel: Kernel = _readers(os.getpid()).call(
+            f"{_READER}:read", body, doing="reading a kernel", timeout=_MOST_SECONDS
+        )
+    except ChildError:
+        return "MLIR's reader crashed on it"
+    except HloError as error:
+        return error.message
+    return kernel

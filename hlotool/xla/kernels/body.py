@@ -6,8 +6,18 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from jaxlib.mlir import ir
+
 from hlotool.hlo import kernel as k
-from hlotool.xla.kernels.syntax import Block, Operation, Type
+from hlotool.xla.kernels.operations import (
+    Operation,
+    Type,
+    attribute,
+    integers,
+    name_of,
+    shaped_types,
+    value_of,
+)
 from hlotool.xla.kernels.vector import Tally
 
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
@@ -37,108 +47,105 @@ class BodyReader:
         self.buffers = buffers
         self.scopes: list[tuple[int, ...]] = []
         self._allocated: list[int] = []
-        self._values: dict[str, k.Value] = {}
-        self._views: dict[str, _View] = {}
-        self._splats: dict[str, int] = {}
+        self._values: dict[ir.Value, k.Value] = {}
+        self._views: dict[ir.Value, _View] = {}
+        self._splats: dict[ir.Value, int] = {}
         self._hints: dict[str, set[int]] = {name: set() for name in _HINTS}
         self._ordered = False
         self._numbers = itertools.count()
 
-    def function(self, block: Block, rank: int) -> k.Region:
+    def function(self, function: Operation, rank: int) -> k.Region:
         """Reads the kernel or an index map. Both take the grid position and then buffers."""
-        self._values, self._views, self._splats = {}, {}, {}
-        names = list(block.arguments)
-        self._values.update({name: k.grid_index(axis) for axis, name in enumerate(names[:rank])})
-        for number, name in enumerate(names[rank:]):
-            self._view_whole(name, number)
+        block = function.regions[0].blocks[0]
+        arguments = list(block.arguments)
+        self._values.update({index: k.grid_index(axis) for axis, index in enumerate(arguments[:rank])})
+        for number, memory in enumerate(arguments[rank:]):
+            self._view_whole(memory, number)
         return self._region(block, ())
 
     def mask_hints(self) -> k.MaskHints:
         subtracted, added, divisors = (tuple(sorted(self._hints[name])) for name in _HINTS)
         return k.MaskHints(self._ordered, subtracted, added, divisors)
 
-    def _view_whole(self, name: str, number: int) -> None:
+    def _view_whole(self, memory: ir.Value, number: int) -> None:
         buffer = self.buffers[number]
-        self._views[name] = _View(number, buffer.dims, buffer.bits, whole=True)
+        self._views[memory] = _View(number, buffer.dims, buffer.bits, whole=True)
 
-    def _define(self, names: Iterable[str]) -> tuple[str, ...]:
-        variables = {name: f"v{next(self._numbers)}" for name in names}
+    def _define(self, values: Iterable[ir.Value]) -> tuple[str, ...]:
+        variables = {value: f"v{next(self._numbers)}" for value in values}
         self._values.update(variables)
         return tuple(variables.values())
 
-    def _read(self, names: Iterable[str]) -> tuple[k.Value, ...]:
-        return tuple(map(self._values.get, names))
+    def _read(self, values: Iterable[ir.Value]) -> tuple[k.Value, ...]:
+        return tuple(map(self._values.get, values))
 
-    def _nested(self, block: Block) -> k.Region:
-        return self._region(block, self._define(block.arguments))
+    def _nested(self, region: ir.Region) -> k.Region:
+        if not len(region.blocks):  # an `if` with no `else`
+            return k.Region()
+        return self._region(region.blocks[0], self._define(region.blocks[0].arguments))
 
-    def _region(self, block: Block, arguments: tuple[str, ...]) -> k.Region:
+    def _region(self, block: ir.Block, arguments: tuple[str, ...]) -> k.Region:
         statements: list[k.Statement] = []
         tally, yields, outer = Tally(), self._read(()), len(self._allocated)
         for operation in block.operations:
-            for name in operation.results:  # regions that follow one another reuse names
-                self._values[name] = None
-                self._splats.pop(name, None)
-            if operation.name in _TERMINATORS:
+            name = name_of(operation)
+            if name in _TERMINATORS:
                 yields = self._read(operation.operands)
-            elif statement := self._statement(operation, tally):
+            elif statement := self._statement(operation, name, tally):
                 statements.append(statement)
         if len(self._allocated) > outer:
             self.scopes.append(tuple(self._allocated))
             del self._allocated[outer:]
         return k.Region(arguments, tuple(statements), yields, tally.work())
 
-    def _statement(self, operation: Operation, tally: Tally) -> k.Statement | None:
-        if rule := _RULES.get(operation.name):
+    def _statement(self, operation: Operation, name: str, tally: Tally) -> k.Statement | None:
+        if rule := _RULES.get(name):
             return rule(self, operation)
-        if operation.regions:
+        if len(operation.regions):
             return k.Region(statements=tuple(map(self._nested, operation.regions)))
-        result = operation.result_type
-        if result is None:
-            return self._scalar(operation)
-        if result.is_vector:
-            tally.add(operation, result)
-            self._note_hints(operation)
-        elif operation.operands and operation.operands[0] in self._views:
-            self._view(operation, result)
+        shaped = shaped_types(operation.results)
+        if not shaped:
+            return self._scalar(operation, name)
+        if shaped[0].is_vector:
+            tally.add(operation, shaped[0])
+            self._note_hints(operation, name)
+        elif len(operation.operands) and operation.operands[0] in self._views:
+            self._view(operation, shaped[0])
         else:
             self._allocated.append(len(self.buffers))
-            self.buffers.append(buffer_of(result))
+            self.buffers.append(buffer_of(shaped[0]))
             self._view_whole(operation.results[0], self._allocated[-1])
         return None
 
     def _constant(self, operation: Operation) -> None:
-        text = operation.attribute(r"value = ((?:dense<)?(?:-?\d+|true|false))[>} ]")
-        if text is not None:
-            literal = text.removeprefix("dense<")
-            value = int({"true": "1", "false": "0"}.get(literal, literal))
-            if literal == text:
-                self._values[operation.results[0]] = value
-            else:
-                self._splats[operation.results[0]] = value
+        constant = attribute(operation, "value")
+        if isinstance(constant, ir.IntegerAttr | ir.BoolAttr):
+            self._values[operation.results[0]] = int(constant.value)
+        elif isinstance(constant, ir.DenseIntElementsAttr) and constant.is_splat:
+            self._splats[operation.results[0]] = int(constant.get_splat_value().value)
 
-    def _scalar(self, operation: Operation) -> k.Scalar | None:
+    def _scalar(self, operation: Operation, name: str) -> k.Scalar | None:
         if len(operation.results) != 1:
             return None
         operands = self._read(operation.operands)
-        if operation.name in _SAME_VALUE:
+        if name in _SAME_VALUE:
             self._values[operation.results[0]] = operands[0]
             return None
-        op = _predicate(operation) or operation.name.rpartition(".")[2]
+        op = _predicate(operation) if name == "arith.cmpi" else name.rpartition(".")[2]
         return k.Scalar(self._define(operation.results)[0], op, operands)
 
-    def _note_hints(self, operation: Operation) -> None:
-        if operation.name in _SPLATS and isinstance(value := self._values.get(operation.operands[0]), int):
+    def _note_hints(self, operation: Operation, name: str) -> None:
+        if name in _SPLATS and isinstance(value := self._values.get(operation.operands[0]), int):
             self._splats[operation.results[0]] = value
-        elif operation.name in self._hints and operation.operands[1] in self._splats:
-            self._hints[operation.name].add(self._splats[operation.operands[1]])
-        elif _predicate(operation) in _PREDICATES[2:]:
+        elif name in self._hints and operation.operands[1] in self._splats:
+            self._hints[name].add(self._splats[operation.operands[1]])
+        elif name == "arith.cmpi" and _predicate(operation) not in ("eq", "ne"):
             self._ordered = True
 
     def _view(self, operation: Operation, result: Type) -> None:
         source = self._views[operation.operands[0]]
-        if operation.name == "tpu.memref_slice":
-            offsets = operation.integers("operandSegmentSizes")[1:2] or [len(source.dims)]
+        if name_of(operation) == "tpu.memref_slice":
+            offsets = integers(operation, "operandSegmentSizes")[1:2] or [len(source.dims)]
             dynamic = iter(self._read(operation.operands[1 + offsets[0] :]))
         else:
             dynamic = (size for size in source.dims if not isinstance(size, int) or size < 0)
@@ -158,15 +165,17 @@ class BodyReader:
         return k.Store(value, view.buffer, self._read(operation.operands[2:]))
 
     def _copy(self, operation: Operation) -> k.Copy:
-        views = [self._views[name] for name in operation.operands if name in self._views]
+        views = [self._views[operand] for operand in operation.operands if operand in self._views]
         source, target = [view for view in views if "sem" not in self.buffers[view.buffer].space][:2]
         # A gather names the whole table in HBM, so the near side tells how much moves.
         near = target if self.buffers[source.buffer].space == "hbm" else source
-        remote = operation.name == "tpu.enqueue_dma" and any(operation.integers("operandSegmentSizes")[4:5])
+        remote = name_of(operation) == "tpu.enqueue_dma" and any(
+            integers(operation, "operandSegmentSizes")[4:5]
+        )
         return k.Copy(source.buffer, target.buffer, near.dims, near.bits, remote)
 
     def _grid_size(self, operation: Operation) -> None:
-        self._values[operation.results[0]] = k.grid_size(int(operation.attribute(r"dim = (\d+)") or 0))
+        self._values[operation.results[0]] = k.grid_size(value_of(operation, "dim", 0))
 
     def _if(self, operation: Operation) -> k.If:
         (condition,) = self._read(operation.operands)
@@ -183,10 +192,9 @@ class BodyReader:
         return k.While(self._define(operation.results), initial, test, body)
 
 
-def _predicate(operation: Operation) -> str | None:
-    if operation.name != "arith.cmpi":
-        return None
-    return _PREDICATES[int(operation.attribute(r"predicate = (\d+)") or 0)]
+def _predicate(comparison: Operation) -> str:
+    number: int = value_of(comparison, "predicate", 0)
+    return _PREDICATES[number]
 
 
 _RULES: dict[str, Callable[[BodyReader, Operation], k.Statement | None]] = {

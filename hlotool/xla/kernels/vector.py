@@ -9,7 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from hlotool.hlo.kernel import Matmul, Work
-from hlotool.xla.kernels.syntax import Operation, Type
+from hlotool.xla.kernels.operations import (
+    Operation,
+    Type,
+    attribute,
+    integers,
+    name_of,
+    parameters,
+    shaped_types,
+    value_of,
+)
 
 LANES = 128
 
@@ -24,7 +33,7 @@ class Tally:
     cross_lane_elements: int = 0
 
     def add(self, operation: Operation, result: Type) -> None:
-        _RULES.get(operation.name.rpartition(".")[2], _elementwise)(self, operation, result)
+        _RULES.get(name_of(operation).rpartition(".")[2], _elementwise)(self, operation, result)
 
     def work(self) -> Work:
         matmuls = tuple(replace(matmul, count=count) for matmul, count in self.matmuls.items())
@@ -61,16 +70,16 @@ def _cross_lane(tally: Tally, operation: Operation, result: Type) -> None:
 
 
 def _transpose(tally: Tally, operation: Operation, result: Type) -> None:
-    if operation.integers("permutation")[-1:] != [len(result.dims) - 1]:
+    if integers(operation, "permutation")[-1:] != [len(result.dims) - 1]:
         tally.cross_lane_elements += result.elements
 
 
 def _reduce(tally: Tally, operation: Operation, result: Type) -> None:
     """Registers are first combined elementwise; only the last of each row is reduced across its lanes."""
-    source = operation.operand_types[0]
+    source = shaped_types(operation.operands)[0]
     tally.vector_ops += _slots(source)
-    reduced = operation.integers("reduction_dims") or [
-        int(operation.attribute(r"\b(?:axis|dim) = (\d+)") or 0)
+    reduced = integers(operation, "reduction_dims") or [
+        value_of(operation, "axis", value_of(operation, "dim", 0))
     ]
     if len(source.dims) - 1 in reduced:
         tally.cross_lane_elements += LANES * math.prod(
@@ -79,17 +88,17 @@ def _reduce(tally: Tally, operation: Operation, result: Type) -> None:
 
 
 def _matmul(tally: Tally, operation: Operation, result: Type) -> None:
-    lhs, rhs = operation.operand_types[:2]
-    if numbers := operation.attribute(r"dot_dimension_numbers<([^>]*)>"):
+    lhs, rhs = shaped_types(operation.operands)[:2]
+    if numbers := parameters(attribute(operation, "dimension_numbers")):
         lists = [[int(n) for n in re.findall(r"\d+", part)] for part in re.findall(r"\[[^\]]*\]", numbers)]
         contracted, batched = lists[0], lists[5] if len(lists) > 5 else []
     else:
-        contracted, batched = [0 if "transpose_lhs = true" in operation.text else 1], []
+        contracted, batched = [0 if value_of(operation, "transpose_lhs", False) else 1], []
     k = math.prod(lhs.dims[axis] for axis in contracted)
     batch = math.prod(lhs.dims[axis] for axis in batched)
     if not k * batch:
         return
-    precision = "highest" if "contract_precision<fp32>" in operation.text else None
+    precision = "highest" if parameters(attribute(operation, "precision")) == "fp32" else None
     m, n = lhs.elements // (k * batch), rhs.elements // (k * batch)
     tally.matmuls[Matmul(m, k, n, lhs.dtype, rhs.dtype, precision)] += batch
     if len(lhs.dims) - 1 not in contracted:  # the MXU transposes only its right operand for free

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import hlotool
-from hlotool.tools.plan.lowering import Builder
+from hlotool.tools.plan.lowering import StepTracer
 from hlotool.tools.plan.workers import DaskCluster
 
 SCRIPT = """
@@ -58,9 +58,9 @@ def calls_since(script):
 
 
 def test_every_way_to_lose_is_survived_and_explained(script, monkeypatch, cli):
-    trace = Builder.trace
+    trace = StepTracer.trace
     monkeypatch.setattr(
-        Builder, "trace", lambda *args: trace(*args[:-1], 0.3 if args[3]["fate"] == "hang" else args[-1])
+        StepTracer, "trace", lambda *args: trace(*args[:-1], 0.3 if args[3]["fate"] == "hang" else args[-1])
     )
     options = ["--chip", "v5e", "--topology", "2x2", "-j1", "--axis", "rows=4"]
     fates = "fate=refuse,bug,wrong,hang,crash,huge,fine"

@@ -4,8 +4,8 @@ import pytest
 
 from hlotool import HloError
 from hlotool.machine.machine import resolve_machine
-from hlotool.tools.plan.lowering import Menu, read_axes, read_choices
 from hlotool.tools.plan.space import candidates, offered
+from hlotool.xla.planning.source import Menu, read_axes, read_choices
 
 
 def layouts(axes, max_axes=None, choices=None, chip="v5p", topology="4x4x4", slices=1):
