@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from hlotool.analysis.integers import ARITHMETIC, COMPARISONS, wrapping
 from hlotool.analysis.values import COPIES, Value, ValueFlow
-from hlotool.hlo import Instruction, Module, stages
+from hlotool.hlo import Instruction, Module, opcodes, stages
 from hlotool.hlo.attributes import constant_values, is_elided
 
 Values = tuple[int, ...]
 
 _MOST_DEPTH = 60  # an offset takes a handful of steps
-_SAME_VALUE = frozenset({"bitcast", "broadcast", "convert", "copy", "reshape", "transpose"})
+_SAME_VALUE = opcodes.REARRANGES | {"broadcast", "convert"}
+_COPIES = COPIES | {"reshape"}
 
 
 class _Unknown(Exception):
@@ -90,12 +91,10 @@ class PerDevice:
 
     def _origin(self, value: Instruction) -> Instruction:
         """What makes it, if calls and loops only hand that on. Offsets and their tables get hoisted so."""
-        first, *others = self._flow.origins(
-            [Value(value)], lambda op: op.operands if op.opcode in COPIES or op.opcode == "reshape" else ()
-        ) or [Value(value)]
-        if others or first.path:
+        origins = self._flow.origins([Value(value)], lambda op: op.operands if op.opcode in _COPIES else ())
+        if len(origins) != 1 or origins[0].path:
             raise _Unknown
-        return first.instruction
+        return origins[0].instruction
 
     def _look_up(self, lookup: Instruction, depth: int) -> list[int]:
         source, *offsets = lookup.operands

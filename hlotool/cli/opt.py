@@ -52,6 +52,7 @@ def command(
     for note in module.notes:
         say(f"note: {note}")
     if passes != ("none",):
+        from hlotool.passes.cleanup.compilable import obstacle_to_compiling
         from hlotool.report.optimization import optimization_text
         from hlotool.tools.opt import run_passes
 
@@ -59,6 +60,14 @@ def command(
             optimization = run_passes(module, passes or None, **options)
         say(optimization_text(optimization, full=explain))
         result = optimization.module
+        if obstacle := obstacle_to_compiling(result):
+            ends_unfused = optimization.passes and optimization.passes[-1].name == "unfuse"
+            remedy = (
+                "Unfuse left them, as said above."
+                if ends_unfused
+                else "A pipeline that ends in unfuse compiles."
+            )
+            say(f"note: XLA won't compile this output, which holds {obstacle}. {remedy}")
     if verify:
         _verify(module, result)
     write_result(str(result), output)

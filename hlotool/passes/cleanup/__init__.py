@@ -18,19 +18,6 @@ from hlotool.passes.cleanup.traffic import shrink_collectives
 from hlotool.passes.cleanup.unfuse import unfuse
 from hlotool.rewrite.base import Pass, PassContext
 
-__all__ = [
-    "CleanUp",
-    "clean_up",
-    "form_reduce_scatters",
-    "inline_calls",
-    "make_synchronous",
-    "merge_common_subexpressions",
-    "remove_dead_code",
-    "simplify",
-    "to_dataflow",
-    "unfuse",
-]
-
 
 @dataclass(frozen=True)
 class CleanUp(Pass):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hlotool.analysis.asynchronous import done_of
 from hlotool.analysis.effects import Effects, ordered_by_hand
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.rewrite.base import Pass, PassContext
@@ -24,17 +25,13 @@ class DeadCode(Pass):
         remove_dead_code(module, context)
 
 
-def remove_dead_code(module: Module, context: PassContext | None = None) -> int:
+def remove_dead_code(module: Module, context: PassContext | None = None) -> None:
     effects = Effects()
-    total = 0
     for computation in module.callees_first((module.entry,)):
-        removed = remove_dead_instructions(computation, effects)
-        total += removed
-        if removed and context:
+        if (removed := remove_dead_instructions(computation, effects)) and context:
             context.changed(computation.name, f"removed {removed} unused instructions")
     if (removed := module.remove_unused_computations()) and context:
         context.changed(module.name, f"removed {removed} unused computations")
-    return total
 
 
 def remove_dead_instructions(computation: Computation, effects: Effects | None = None) -> int:
@@ -59,5 +56,4 @@ def _can_go(instruction: Instruction, effects: Effects, pinned: set[Instruction]
     if not opcodes.is_async_done(instruction.opcode):
         return True
     start = instruction.operands[0]
-    is_own = opcodes.is_async_start(start.opcode) and len(start.users) == 1 and not start.is_root
-    return is_own and start not in pinned and not effects.of(start)
+    return done_of(start) is instruction and start not in pinned and not effects.of(start)

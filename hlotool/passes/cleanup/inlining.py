@@ -34,13 +34,11 @@ class Inline(Pass):
         inline_calls(module, context)
 
 
-def inline_calls(module: Module, context: PassContext | None = None) -> int:
+def inline_calls(module: Module, context: PassContext | None = None) -> None:
     fixed = Divergence(module).answered_elsewhere if module.find("call") else set()
     inliner = Inliner(module, "call", lambda call: _objection_to_call(call, fixed), context)
-    count = sum(map(inliner.flatten, main_computations(module)))
-    if count:
+    if sum(map(inliner.flatten, main_computations(module))):
         module.remove_unused_computations()
-    return count
 
 
 def _objection_to_call(call: Instruction, fixed: set[Computation]) -> str | None:

@@ -9,21 +9,26 @@ Left alone: offsets that depend on data or on an elided table, and a sum that is
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from hlotool.analysis.divergence import computations_free_to_change
 from hlotool.analysis.effects import ordered_by_hand
 from hlotool.analysis.per_device import PerDevice, reads_elided_table
-from hlotool.hlo import Builder, Instruction, Module, Shape
+from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
 from hlotool.hlo.builder import attribute_text
 from hlotool.hlo.groups import Groups, device_groups, groups_text
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.rewrite.base import Pass, PassContext
 from hlotool.rewrite.sweep import sweep
 
-_REARRANGES = ("copy", "reshape", "transpose")  # done before the sum instead
+_REARRANGES = opcodes.REARRANGES - {"bitcast"}  # done before the sum instead
 _MOST_STEPS = 8  # between the all-reduce and its slice
+
+FindParts = Callable[[Instruction, Instruction], tuple[int, Groups]]
+"""From a sum and its slice to the dimension that is cut, and each group in the order of its parts."""
 
 
 @dataclass(frozen=True)
@@ -36,28 +41,16 @@ class ReduceScatters(Pass):
         form_reduce_scatters(module, context)
 
 
-@dataclass(frozen=True)
-class _Scatter:
-    dimension: int
-    groups: Groups
-    """Each in the order of its devices' parts."""
-    is_assumed: bool = False
-
-
-class _Refusal(Exception):
-    pass
+class Refusal(Exception):
+    """Why an all-reduce stays, in words for the user."""
 
 
 def form_reduce_scatters(
-    module: Module, context: PassContext | None = None, *, assume_tables: bool = False
-) -> list[str]:
-    """Returns the all-reduces whose elided offset table was assumed to be in order.
-
-    Only an estimate may set `assume_tables`: the result need not be the same program.
-    """
+    module: Module, context: PassContext | None = None, find_parts: FindParts | None = None
+) -> None:
     if not module.find("all-reduce"):
-        return []
-    devices, assumed = PerDevice(module), []
+        return
+    find_parts = find_parts or partial(_parts_by_offset, PerDevice(module))
     pinned: set[Instruction] = set()
 
     def rewrite(part: Instruction) -> Instruction | None:
@@ -65,23 +58,20 @@ def form_reduce_scatters(
         if not chain:
             return None
         try:
-            _check_chain(chain, pinned)
-            scatter = _plan(chain[0], part, devices, assume_tables)
-        except _Refusal as refusal:
+            _check_chain(chain, part, pinned)
+            dimension, groups = find_parts(chain[0], part)
+        except Refusal as refusal:
             if context:
                 context.declined(chain[0], str(refusal))
             return None
-        if scatter.is_assumed:
-            assumed.append(chain[0].name)
         if context:
-            context.changed(chain[0], f"became a reduce-scatter along dimension {scatter.dimension}")
-        return _build(chain, part, scatter)
+            context.changed(chain[0], f"became a reduce-scatter along dimension {dimension}")
+        return _build(chain, part, dimension, groups)
 
     for computation in computations_free_to_change(module):
         pinned = ordered_by_hand(computation)
         if sweep(computation, rewrite):
             remove_dead_instructions(computation)
-    return assumed
 
 
 def _chain_to(part: Instruction) -> list[Instruction] | None:
@@ -92,65 +82,64 @@ def _chain_to(part: Instruction) -> list[Instruction] | None:
     return chain[::-1] if chain[-1].opcode == "all-reduce" else None
 
 
-def _check_chain(chain: list[Instruction], pinned: set[Instruction]) -> None:
+def _check_chain(chain: list[Instruction], part: Instruction, pinned: set[Instruction]) -> None:
     if any(len(step.users) > 1 or step.is_root for step in chain):
-        raise _Refusal("the whole sum is used too")
+        raise Refusal("the whole sum is used too")
     if not pinned.isdisjoint(chain) or chain[0].flag("constrain_layout"):
-        raise _Refusal("its place or its layout is fixed")
+        raise Refusal("its place or its layout is fixed")
     if any(step.shape.dynamic for step in chain):
-        raise _Refusal("its shape is dynamic")
+        raise Refusal("its shape is dynamic")
+    sizes = set(map(len, device_groups(chain[0])))
+    if len(sizes) > 1 or sizes == {1} or len(part.operands) != 1 + part.shape.rank:
+        raise Refusal("its groups aren't all of one size above 1")
 
 
-def _plan(total: Instruction, part: Instruction, devices: PerDevice, assume_tables: bool) -> _Scatter:
+def _parts_by_offset(devices: PerDevice, total: Instruction, part: Instruction) -> tuple[int, Groups]:
     whole, offsets, groups = part.operands[0].shape.dims, part.operands[1:], device_groups(total)
     size = len(groups[0])
-    if size == 1 or len(offsets) != len(whole) or any(len(group) != size for group in groups):
-        raise _Refusal("its groups aren't all of one size above 1")
     cut = [d for d, kept in enumerate(part.shape.dims) if kept != whole[d]]
     starts = {d: devices.values(offsets[d]) for d in cut}
     unknown = [d for d in cut if starts[d] is None]
     if unknown and not all(reads_elided_table(offsets[d]) for d in unknown):
-        raise _Refusal("the slice's offset can't be worked out from device ids and constants")
-    if unknown and assume_tables and len(cut) == 1 and part.shape.dims[cut[0]] * size == whole[cut[0]]:
-        return _Scatter(cut[0], groups, is_assumed=True)
+        raise Refusal("the slice's offset can't be worked out from device ids and constants")
     if unknown:
-        raise _Refusal("the slice's offsets are in an elided constant; dump with --xla_dump_large_constants")
+        raise Refusal("the slice's offsets are in an elided constant; dump with --xla_dump_large_constants")
 
     def start(d: int, device: int) -> int:
         return min(max((starts[d] or ())[device], 0), whole[d] - part.shape.dims[d])
 
     if max(map(max, groups)) >= min((len(starts[d] or ()) for d in cut), default=1 << 30):
-        raise _Refusal("its groups name devices that the module doesn't have")
+        raise Refusal("its groups name devices that the module doesn't have")
     varying = [d for d in cut if any(len({start(d, device) for device in group}) > 1 for group in groups)]
     if len(varying) != 1:
-        raise _Refusal("the devices of a group don't split the sum along one dimension")
+        raise Refusal("the devices of a group don't split the sum along one dimension")
     (along,) = varying
     ordered = tuple(tuple(sorted(group, key=lambda device: start(along, device))) for group in groups)
     parts = list(range(0, whole[along], part.shape.dims[along] or 1))
     is_even = part.shape.dims[along] * size == whole[along]
     if not is_even or any([start(along, device) for device in group] != parts for group in ordered):
-        raise _Refusal(f"the {size} devices of a group don't each keep a different 1/{size} of the sum")
+        raise Refusal(f"the {size} devices of a group don't each keep a different 1/{size} of the sum")
     counts_devices = total.flag("use_global_device_ids") or total.computation.module.num_partitions == 1
     if ordered != groups and not counts_devices:
-        raise _Refusal("the parts are in an order that its kind of replica groups can't express")
-    return _Scatter(along, ordered)
+        raise Refusal("the parts are in an order that its kind of replica groups can't express")
+    return along, ordered
 
 
-def _build(chain: list[Instruction], part: Instruction, scatter: _Scatter) -> Instruction:
+def _build(chain: list[Instruction], part: Instruction, dimension: int, groups: Groups) -> Instruction:
     total, builder = chain[0], Builder(part.computation, like=part)
     value = total.operands[0]
     for step in chain[1:]:
         if step.opcode in _REARRANGES:
             value = builder.clone(step, [value], shape=step.shape.with_dtype(value.shape.dtype))
     # Along the other dimensions a group's devices all keep the same piece, so only that is summed.
-    sizes = part.shape.with_dim(scatter.dimension, value.shape.dims[scatter.dimension]).dims
+    sizes = part.shape.with_dim(dimension, value.shape.dims[dimension]).dims
     if sizes != value.shape.dims:
         value = builder.op("dynamic-slice", value, *part.operands[1:], dynamic_slice_sizes=sizes)
     result = builder.clone(total, [value], shape=Shape(total.shape.dtype, part.shape.dims, part.shape.layout))
     result.opcode, result.name = "reduce-scatter", total.computation.module.unique_name("reduce-scatter")
-    result.attrs["dimensions"] = attribute_text([scatter.dimension])
-    if scatter.groups != device_groups(total):
-        result.attrs["replica_groups"] = groups_text(scatter.groups)
+    result.attrs["dimensions"] = attribute_text([dimension])
+    if groups != device_groups(total):
+        result.attrs["replica_groups"] = groups_text(groups)
     for step in chain[1:]:
         result = builder.convert(result, step.shape.dtype)
     return result

@@ -34,11 +34,11 @@ class Simplify(Pass):
         simplify(module, context)
 
 
-def simplify(module: Module, context: PassContext | None = None) -> int:
+def simplify(module: Module, context: PassContext | None = None) -> None:
     if module.is_scheduled or is_laid_out(module):
         if context:
             context.declined(module.name, "its copies and layouts are the compiler's; unfuse it first")
-        return 0
+        return
     rules = dict(_RULES)
     if not stages.needs_partitioning(module):
         rules["custom-call"] = _sharding_note
@@ -54,15 +54,13 @@ def simplify(module: Module, context: PassContext | None = None) -> int:
             rewired.append(instruction)  # what it read before may be dead, and would still count as a user
         return replacement
 
-    total, effects = 0, Effects()
+    effects = Effects()
     for computation in main_computations(module):
         rewired.clear()
         if count := sweep(computation, apply) + len(rewired):
-            total += count
             remove_dead_instructions(computation, effects)
             if context:
                 context.changed(computation.name, f"simplified {count} instructions")
-    return total
 
 
 def _unchanged(instruction: Instruction) -> Instruction | None:

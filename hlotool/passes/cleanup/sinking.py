@@ -12,13 +12,10 @@ from hlotool.hlo.attributes import is_elided
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.copies import caller_counts
+from hlotool.rewrite.loop import Loop
 
-_CHEAP = (opcodes.ELEMENTWISE - opcodes.TRANSCENDENTAL - {"divide"}) | {
-    "broadcast",
-    "iota",
-    "reshape",
-    "transpose",
-}
+_CHEAP = opcodes.ELEMENTWISE | opcodes.REARRANGES | {"broadcast", "iota"}
+_CHEAP -= opcodes.TRANSCENDENTAL | {"bitcast", "divide"}
 _FUSES_ITS_OPERANDS = opcodes.ELEMENTWISE | {"broadcast", "reduce"}
 _MOST_INSTRUCTIONS = 16
 _LEAST_ELEMENTS = 1024  # one register
@@ -42,23 +39,17 @@ def sink_broadcasts(module: Module, context: PassContext | None = None) -> None:
 def _has_plain_state(loop: Instruction) -> bool:
     """Built by a tuple and read by element everywhere, so that its shape can change."""
     first, last = loop.operands[0], loop.callee("body").root
-    if (
-        first.opcode != "tuple"
-        or last.opcode != "tuple"
-        or len(first.users) > 1
-        or first.is_root
-        or last.users
-    ):
+    if first.opcode != "tuple" or len(first.users) > 1 or first.is_root or Loop(loop).obstacle():
         return False
     states = [loop, *(callee.parameters[0] for callee in loop.callees)]
     if any(state.is_root for state in states) or any(x.attr("sharding") for x in (*states, first, last)):
         return False
-    return all(user.opcode == "get-tuple-element" for state in states for user in state.users)
+    return all(user.opcode == "get-tuple-element" for user in loop.users)
 
 
 def _sink(loop: Instruction) -> int:
     body, first = loop.callee("body"), loop.operands[0]
-    state, tested = body.parameters[0], _by_index(loop.callee("condition").parameters[0])
+    state, tested = body.parameters[0], Loop(loop).tested
     elements = _by_index(state)
     recipes = {}
     for index, value in enumerate(first.operands):

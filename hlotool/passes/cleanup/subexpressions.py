@@ -37,19 +37,16 @@ class CommonSubexpressions(Pass):
 
 def merge_common_subexpressions(
     module: Module, context: PassContext | None = None, *, apart: Container[str] = ()
-) -> int:
+) -> None:
     """Instructions whose opcode is in `apart` are not merged."""
     if module.is_scheduled:
         if context:
             context.declined(module.name, "in a scheduled module, repeats are there to save memory")
-        return 0
-    total = 0
+        return
     for computation in computations_free_to_change(module):
         merged = sweep(computation, _Values(apart).first_equal)
-        total += merged
         if merged and context:
             context.changed(computation.name, f"merged {merged} repeated instructions")
-    return total
 
 
 class _Values:
@@ -68,11 +65,9 @@ class _Values:
         opcode = instruction.opcode
         if opcode in _NEVER_MERGED or opcodes.synchronous(opcode) != opcode or is_elided(instruction):
             return False
-        if opcode in self._apart:
-            return False
         if opcode == "custom-call" and (not instruction.operands or instruction.mentions("aliasing")):
             return False
-        return not self._effects.of(instruction)
+        return opcode not in self._apart and not self._effects.of(instruction)
 
     def _signature(self, instruction: Instruction) -> Hashable:
         attributes: dict[str, Hashable] = {**instruction.attrs}

@@ -27,12 +27,8 @@ def inline_offloads(module: Module) -> None:
         joiner = _Joiner(computation)
         for start in computation.find(*(f"{wrapper}-start" for wrapper in opcodes.WRAPS)):
             inside = module.callees_first(start.callees)
-            is_plain = not any(c.find("custom-call") for c in inside)
-            if (
-                start.string("async_execution_thread") == "sparsecore"
-                and is_plain
-                and (done := done_of(start))
-            ):
+            done, has_kernel = done_of(start), any(callee.find("custom-call") for callee in inside)
+            if done and start.string("async_execution_thread") == "sparsecore" and not has_kernel:
                 joiner.join_pair(start, done)
                 for callee in inside:
                     callee.attrs.pop("execution_thread", None)
@@ -175,7 +171,7 @@ class _Joiner:
         grows = done.shape.size_bytes > sum(operand.shape.size_bytes for operand in start.operands)
         span = self._place[start], self._place[done]
         for instruction in made:
-            self._place[instruction] = span[grows]
+            self._place[instruction] = self._place[done if grows else start]
             if collectives_in(instruction):
                 self._spans[instruction] = span
 

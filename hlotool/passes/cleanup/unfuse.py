@@ -9,13 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.divergence import computations_free_to_change
-from hlotool.analysis.effects import Effects, main_computations, ordered_by_hand, touches_host
+from hlotool.analysis.effects import Effects, main_computations, touches_host
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.attributes import slice_bounds
 from hlotool.hlo.precision import in_reducer_types
 from hlotool.hlo.shape import dtype_bits, is_float
 from hlotool.passes.cleanup import bitcasts
+from hlotool.passes.cleanup.compilable import make_compilable
 from hlotool.passes.cleanup.convolutions import as_dot
 from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.passes.cleanup.inlining import Inliner
@@ -23,7 +23,6 @@ from hlotool.passes.cleanup.layouts import drop_layouts, is_laid_out
 from hlotool.passes.cleanup.simplify import simplify
 from hlotool.passes.cleanup.synchronous import inline_offloads, make_synchronous
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.combined import detach
 from hlotool.rewrite.sweep import sweep
 
 # Custom calls that return their operand.
@@ -42,22 +41,7 @@ class Unfuse(Pass):
         make_synchronous(module)
         inline_offloads(module)
         unfuse(module, context)
-        # XLA compiles text by way of StableHLO, which a collective of several arrays doesn't survive.
-        for computation in computations_free_to_change(module):
-            pinned = ordered_by_hand(computation)
-            for combined in computation.find("all-gather", "all-reduce", "reduce-scatter"):
-                if combined.shape.is_tuple and combined not in pinned:
-                    detach(combined, range(len(combined.operands)))
-
-
-def obstacle_to_compiling(module: Module) -> str | None:
-    """What only a compiler's own output may hold, and so keeps XLA from compiling the text."""
-    if module.find("fusion"):
-        return "fusions"
-    if module.find("bitcast"):
-        return "bitcasts"
-    starts = (op for op in module.instructions() if op.opcode.endswith("-start"))
-    return "asynchronous instructions" if any(starts) else None
+        make_compilable(module)
 
 
 def unfuse(module: Module, context: PassContext | None = None) -> None:

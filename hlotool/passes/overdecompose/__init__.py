@@ -15,8 +15,8 @@ from typing import ClassVar
 from hlotool.analysis.divergence import ANSWERED_ELSEWHERE, Divergence
 from hlotool.hlo import HloError, Module, opcodes
 from hlotool.passes.cleanup.traffic import shrink_collectives
-from hlotool.passes.overdecompose.flow import Flow
-from hlotool.passes.overdecompose.profit import Choice, Chooser
+from hlotool.passes.overdecompose.flow import Dataflow
+from hlotool.passes.overdecompose.profit import ChunkChoice, ChunkChooser
 from hlotool.passes.overdecompose.regions import find_regions
 from hlotool.passes.overdecompose.remarks import report
 from hlotool.passes.overdecompose.rewrite import rewrite
@@ -52,18 +52,20 @@ class OverDecompose(Pass):
                 for collective in collectives:
                     context.declined(collective, ANSWERED_ELSEWHERE)
                 continue
-            flow = Flow(computation)
+            flow = Dataflow(computation)
             choice = self._choose(flow, context)
             is_taken = bool(choice.regions) and (choice.pays or context.force)
             report(flow, choice, context, is_taken=is_taken)
             if is_taken:
-                plans = {op: plan for region in choice.regions for op, plan in region.plans.items()}
-                rewrite(flow, plans, choice.chunks)
+                chunkings = {
+                    op: chunking for region in choice.regions for op, chunking in region.chunkings.items()
+                }
+                rewrite(flow, chunkings, choice.chunks)
 
-    def _choose(self, flow: Flow, context: PassContext) -> Choice:
+    def _choose(self, flow: Dataflow, context: PassContext) -> ChunkChoice:
         if self.chunks is None:
-            return Chooser(flow, context).best()
+            return ChunkChooser(flow, context).best()
         if context.force:
             regions = find_regions(flow, self.chunks)
-            return Choice(self.chunks, found=regions, regions=regions)
-        return Chooser(flow, context).attempt(self.chunks)
+            return ChunkChoice(self.chunks, found=regions, regions=regions)
+        return ChunkChooser(flow, context).attempt(self.chunks)

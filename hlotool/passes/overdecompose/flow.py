@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from hlotool.analysis.effects import ordered_by_hand
 from hlotool.hlo import Computation, Instruction, attributes, opcodes
-from hlotool.passes.overdecompose.rules import plan_for
-from hlotool.passes.overdecompose.split import Plan, Split
+from hlotool.passes.overdecompose.rules import chunking_for
+from hlotool.passes.overdecompose.split import Chunking, Split
 
 
-class Flow:
+class Dataflow:
     """A snapshot: make another after an edit.
 
     It looks through `tuple -> opt-barrier -> get-tuple-element`, with which JAX fences off
@@ -44,19 +44,19 @@ class Flow:
             self._downstream[op] = 0
             for user in op.users:
                 self._downstream[op] |= self._bit[user] | self._downstream[user]
-        self._plans: dict[tuple[Instruction, int, Split], Plan | str] = {}
+        self._chunkings: dict[tuple[Instruction, int, Split], Chunking | str] = {}
 
     def sources(self, op: Instruction) -> tuple[Instruction, ...]:
         return (self.fenced[op],) if op in self.fenced else op.operands
 
-    def plan(self, op: Instruction, position: int, split: Split) -> Plan | str:
+    def chunking(self, op: Instruction, position: int, split: Split) -> Chunking | str:
         if op in self._ordered:
             return "control dependencies fix its place"
         if op in self.fenced and not op.shape.is_tuple:
-            return Plan((split,), split)
-        if (op, position, split) not in self._plans:
-            self._plans[op, position, split] = plan_for(op, position, split)
-        return self._plans[op, position, split]
+            return Chunking((split,), split)
+        if (op, position, split) not in self._chunkings:
+            self._chunkings[op, position, split] = chunking_for(op, position, split)
+        return self._chunkings[op, position, split]
 
     def mask(self, ops: Iterable[Instruction]) -> int:
         return sum(self._bit[op] for op in ops)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hlotool.hlo import Instruction, opcodes
-from hlotool.passes.overdecompose.flow import Flow
+from hlotool.passes.overdecompose.flow import Dataflow
 from hlotool.passes.overdecompose.regions import Region, find_regions
 from hlotool.passes.overdecompose.rewrite import rewrite
 from hlotool.rewrite.base import PassContext
@@ -20,7 +20,7 @@ _MOST_CHUNKS = 16
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChunkChoice:
     chunks: int
     found: Sequence[Region]
     regions: Sequence[Region]
@@ -29,13 +29,13 @@ class Choice:
     pays: bool = True
 
 
-class Chooser:
+class ChunkChooser:
     """Tries chunk counts on scratch copies of one computation, each fused and scheduled."""
 
-    def __init__(self, flow: Flow, context: PassContext) -> None:
+    def __init__(self, flow: Dataflow, context: PassContext) -> None:
         self._flow, self._context = flow, context
 
-    def best(self) -> Choice:
+    def best(self) -> ChunkChoice:
         """Doubles the count while that gains more: too many chunks lose to latency and re-read weights."""
         best = self.attempt(2)
         while best.pays and best.chunks < _MOST_CHUNKS:
@@ -48,16 +48,16 @@ class Chooser:
                 break
         return best
 
-    def attempt(self, chunks: int) -> Choice:
+    def attempt(self, chunks: int) -> ChunkChoice:
         found = find_regions(self._flow, chunks)
         promising = [region for region in found if self._may_pay(region)]
         regions = found if self._context.force else promising
         if not promising:
-            return Choice(chunks, found, regions, pays=False)
+            return ChunkChoice(chunks, found, regions, pays=False)
         gain = self._whole_seconds - self._seconds_when_split(regions, chunks)
-        return Choice(chunks, found, regions, gain, pays=gain > LEAST_GAIN * self._whole_seconds)
+        return ChunkChoice(chunks, found, regions, gain, pays=gain > LEAST_GAIN * self._whole_seconds)
 
-    def _beats(self, finer: Choice, best: Choice) -> bool:
+    def _beats(self, finer: ChunkChoice, best: ChunkChoice) -> bool:
         return (finer.gain_seconds or 0.0) - (best.gain_seconds or 0.0) > LEAST_GAIN * self._whole_seconds
 
     def _may_pay(self, region: Region) -> bool:
@@ -65,7 +65,7 @@ class Chooser:
         transfers = region.collectives
         if not transfers or self._context.machine.collectives == "blocking":
             return False
-        work = [op for op in region.plans if op not in transfers and op.opcode != "copy"]
+        work = [op for op in region.chunkings if op not in transfers and op.opcode != "copy"]
         return min(self._seconds(transfers), self._seconds(work)) > LEAST_GAIN * self._heavy_seconds
 
     def _seconds(self, ops: Iterable[Instruction]) -> float:
@@ -84,6 +84,6 @@ class Chooser:
         original = self._flow.computation
         scratch = scratch_copy(original)
         twins = dict(zip(original.instructions, scratch.instructions, strict=True))
-        plans = {twins[op]: plan for region in regions for op, plan in region.plans.items()}
-        rewrite(Flow(scratch), plans, chunks)
+        chunkings = {twins[op]: chunking for region in regions for op, chunking in region.chunkings.items()}
+        rewrite(Dataflow(scratch), chunkings, chunks)
         return self._context.seconds_once_compiled(scratch)

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.groups import device_groups
-from hlotool.passes.overdecompose.flow import Flow, is_remade
-from hlotool.passes.overdecompose.split import RESULT, Plan, Split, dims_of
+from hlotool.passes.overdecompose.flow import Dataflow, is_remade
+from hlotool.passes.overdecompose.split import RESULT, Chunking, Split, dims_of
 
 Seed = tuple[Instruction, int, Split]
 
 # Splitting these pays only if their first operand is in chunks already. Otherwise it would cut up,
 # for instance, the whole stack of activations of which a scanned layer reads or writes one slot.
-_MOVES = frozenset(
+_ONLY_MOVE_DATA = frozenset(
     {"copy", "dynamic-slice", "dynamic-update-slice", "get-tuple-element", "opt-barrier", "reshape", "slice"}
 )
 
@@ -29,16 +29,16 @@ class Region:
     """Instructions that run chunk by chunk along one dimension."""
 
     seed: Seed
-    plans: dict[Instruction, Plan] = field(default_factory=dict)
+    chunkings: dict[Instruction, Chunking] = field(default_factory=dict)
     refusals: dict[Instruction, str] = field(default_factory=dict)
     """The instructions at its edge that need a whole value or give one, and why."""
 
     @property
     def collectives(self) -> list[Instruction]:
-        return [op for op in self.plans if op.opcode in opcodes.COLLECTIVE]
+        return [op for op in self.chunkings if op.opcode in opcodes.COLLECTIVE]
 
 
-def find_regions(flow: Flow, chunks: int) -> list[Region]:
+def find_regions(flow: Dataflow, chunks: int) -> list[Region]:
     """Regions that share no instruction, the best first."""
     candidates = [(_rank(flow, region), region) for region in _candidates(flow, chunks)]
     chosen: list[Region] = []
@@ -46,27 +46,27 @@ def find_regions(flow: Flow, chunks: int) -> list[Region]:
     while candidates:
         best = max(candidates, key=lambda candidate: candidate[0])[1]
         candidates = [candidate for candidate in candidates if candidate[1] is not best]
-        if not taken.isdisjoint(best.plans):
+        if not taken.isdisjoint(best.chunkings):
             if best.seed[0] not in taken:
                 remainder = _grow(flow, best.seed, taken)
                 candidates.append((_rank(flow, remainder), remainder))
         elif _is_batch_work(flow, best, taken):
             chosen.append(best)
-            taken.update(best.plans)
+            taken.update(best.chunkings)
     return chosen
 
 
-def _candidates(flow: Flow, chunks: int) -> Iterator[Region]:
-    seen: set[tuple[Instruction, Plan]] = set()
+def _candidates(flow: Dataflow, chunks: int) -> Iterator[Region]:
+    seen: set[tuple[Instruction, Chunking]] = set()
     for op, position, split in _seeds(flow, chunks):
-        plan = flow.plan(op, position, split)
-        if isinstance(plan, Plan) and (op, plan) not in seen:
+        chunking = flow.chunking(op, position, split)
+        if isinstance(chunking, Chunking) and (op, chunking) not in seen:
             region = _grow(flow, (op, position, split), set())
-            seen.update(region.plans.items())
+            seen.update(region.chunkings.items())
             yield region
 
 
-def _seeds(flow: Flow, chunks: int) -> Iterator[Seed]:
+def _seeds(flow: Dataflow, chunks: int) -> Iterator[Seed]:
     for op in (*flow.collectives, *flow.flops):
         for position in (0, RESULT) if op.opcode in ("reduce-scatter", "dot", "convolution") else (0,):
             dims = dims_of(op.shape if position == RESULT else op.operands[0].shape)
@@ -78,62 +78,63 @@ def _seeds(flow: Flow, chunks: int) -> Iterator[Seed]:
                     yield op, position, Split(d, blocks, rows if rows % chunks else chunks)
 
 
-def _grow(flow: Flow, seed: Seed, taken: set[Instruction]) -> Region:
+def _grow(flow: Dataflow, seed: Seed, taken: set[Instruction]) -> Region:
     region = Region(seed)
     pending = deque([seed])
     offered: set[tuple[Instruction, Split]] = set()
     while pending:
         op, position, split = pending.popleft()
-        if op in region.plans or op in taken:
+        if op in region.chunkings or op in taken:
             continue
-        plan = flow.plan(op, position, split)
-        if isinstance(plan, str):
+        chunking = flow.chunking(op, position, split)
+        if isinstance(chunking, str):
             if position != RESULT or op.opcode in opcodes.COLLECTIVE:
-                region.refusals.setdefault(op, plan)
+                region.refusals.setdefault(op, chunking)
             continue
-        region.plans[op] = plan
-        for value, part in ((op, plan.result), *zip(flow.sources(op), plan.operands, strict=True)):
+        region.chunkings[op] = chunking
+        for value, part in ((op, chunking.result), *zip(flow.sources(op), chunking.operands, strict=True)):
             # One broadcast constant may serve unrelated work, so it says nothing about its other users.
             if part is not None and (value, part) not in offered and not is_remade(value, part):
                 offered.add((value, part))
                 pending.append((value, RESULT, part))
                 pending.extend((reader, index, part) for reader, index in flow.readers[value])
-    region.refusals = {op: why for op, why in region.refusals.items() if op not in region.plans}
+    region.refusals = {op: why for op, why in region.refusals.items() if op not in region.chunkings}
     _drop_needless_moves(flow, region)
     return region
 
 
-def _drop_needless_moves(flow: Flow, region: Region) -> None:
-    plans = region.plans
-    pending = [op for op in plans if op.opcode in _MOVES]
+def _drop_needless_moves(flow: Dataflow, region: Region) -> None:
+    chunkings = region.chunkings
+    pending = [op for op in chunkings if op.opcode in _ONLY_MOVE_DATA]
     while pending:
         op = pending.pop()
-        if op in plans and op.opcode in _MOVES:
-            source, wanted = flow.sources(op)[0], plans[op].operands[0]
+        if op in chunkings and op.opcode in _ONLY_MOVE_DATA:
+            source, wanted = flow.sources(op)[0], chunkings[op].operands[0]
             if wanted and not _arrives_split(region, source, wanted):
-                del plans[op]
+                del chunkings[op]
                 pending.extend(reader for reader, _ in flow.readers[op])
 
 
 def _arrives_split(region: Region, value: Instruction, wanted: Split) -> bool:
-    return region.plans[value].result == wanted if value in region.plans else is_remade(value, wanted)
+    return region.chunkings[value].result == wanted if value in region.chunkings else is_remade(value, wanted)
 
 
-def _rank(flow: Flow, region: Region) -> tuple[int, ...]:
+def _rank(flow: Dataflow, region: Region) -> tuple[int, ...]:
     """The batch carries the most matmul work without the chunks having to wait for one another.
 
     A model's width reaches as many matmuls as its batch, but half of them sum over it, and all
     that follows waits for the sum. A weight gradient sums over the batch, and nothing waits.
     """
-    plans, members = region.plans, flow.mask(region.plans)
+    chunkings, members = region.chunkings, flow.mask(region.chunkings)
     flops = on_rows = stalled = elements = 0
-    for op, plan in plans.items():
+    for op, chunking in chunkings.items():
         elements += op.shape.element_count
-        stalls = plan.result is None and flow.reaches(op, members)
-        stalled += op.shape.element_count * stalls
-        if op in flow.flops and not stalls:
+        if chunking.result is None and flow.reaches(op, members):
+            stalled += op.shape.element_count
+        elif op in flow.flops:
             flops += flow.flops[op]
-            on_rows += flow.flops[op] * bool(plan.operands[0] and plan.result)
+            if chunking.operands[0] and chunking.result:
+                on_rows += flow.flops[op]
     collectives = sum(op.shape.element_count for op in region.collectives)
     # Without a matmul to go by, the batch is taken to come first, as it does by convention.
     position = 0 if flops else region.seed[2].dimension
@@ -142,13 +143,13 @@ def _rank(flow: Flow, region: Region) -> tuple[int, ...]:
     return is_plausible, flops, on_rows, collectives, -stalled, -position, elements
 
 
-def _is_batch_work(flow: Flow, region: Region, taken: set[Instruction]) -> bool:
+def _is_batch_work(flow: Dataflow, region: Region, taken: set[Instruction]) -> bool:
     """Whether it computes something, and does so before or after a collective."""
-    if any(op in flow.flops for op in region.plans):
-        members, collectives = flow.mask(region.plans), flow.mask(flow.collectives)
+    if any(op in flow.flops for op in region.chunkings):
+        members, collectives = flow.mask(region.chunkings), flow.mask(flow.collectives)
         follows = any(flow.reaches(collective, members) for collective in flow.collectives)
-        return follows or any(flow.reaches(op, collectives) for op in region.plans)
+        return follows or any(flow.reaches(op, collectives) for op in region.chunkings)
     # A weight's gather or a gradient's reduction borders on the batch's region, and stays whole.
-    neighbours = (other for op in region.plans for other in (*op.operands, *op.users))
-    computes = any(op.opcode not in _MOVES | opcodes.COLLECTIVE for op in region.plans)
+    neighbours = (other for op in region.chunkings for other in (*op.operands, *op.users))
+    computes = any(op.opcode not in _ONLY_MOVE_DATA | opcodes.COLLECTIVE for op in region.chunkings)
     return computes and taken.isdisjoint(neighbours)

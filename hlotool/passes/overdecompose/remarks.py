@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from hlotool.hlo import Instruction, opcodes
-from hlotool.passes.overdecompose.flow import Flow
-from hlotool.passes.overdecompose.profit import LEAST_GAIN, Choice
+from hlotool.passes.overdecompose.flow import Dataflow
+from hlotool.passes.overdecompose.profit import LEAST_GAIN, ChunkChoice
 from hlotool.passes.overdecompose.regions import Region
 from hlotool.passes.overdecompose.rules import gives_like_arrays
 from hlotool.passes.overdecompose.split import RESULT, dims_of
 from hlotool.rewrite.base import PassContext
 
 
-def report(flow: Flow, choice: Choice, context: PassContext, *, is_taken: bool) -> None:
+def report(flow: Dataflow, choice: ChunkChoice, context: PassContext, *, is_taken: bool) -> None:
     """Call it before the rewrite, while the instructions that it names are still there."""
     split = {op for region in choice.regions for op in region.collectives}
     legal = {op for region in choice.found for op in region.collectives}
@@ -39,19 +39,19 @@ def _describe(region: Region, chunks: int) -> str:
     op, position, split = region.seed
     value = op if position == RESULT else op.operands[position]
     return (
-        f"split {len(region.plans)} instructions, {len(region.collectives)} of them collectives, "
+        f"split {len(region.chunkings)} instructions, {len(region.collectives)} of them collectives, "
         f"into {chunks} chunks along dimension {split.dimension} of %{value.name}"
     )
 
 
-def _why_unprofitable(choice: Choice) -> str:
+def _why_unprofitable(choice: ChunkChoice) -> str:
     gain = (choice.gain_seconds or 0.0) * 1e6
     if gain < 0:
         return f"{choice.chunks} chunks would take {-gain:,.1f} us longer"
     return f"{choice.chunks} chunks would gain {gain:,.1f} us, under {LEAST_GAIN:.0%} of the time"
 
 
-def _why_whole(flow: Flow, collective: Instruction, choice: Choice) -> str:
+def _why_whole(flow: Dataflow, collective: Instruction, choice: ChunkChoice) -> str:
     for region in choice.found:
         if collective in region.refusals:
             return region.refusals[collective]
@@ -61,7 +61,9 @@ def _why_whole(flow: Flow, collective: Instruction, choice: Choice) -> str:
         return f"it has no dimension long enough for {choice.chunks} chunks"
     if not choice.found:
         return "no work around it can be split"
-    partials = (op for region in choice.found for op, plan in region.plans.items() if plan.result is None)
+    partials = (
+        op for region in choice.found for op, chunking in region.chunkings.items() if chunking.result is None
+    )
     if any(flow.reaches(op, flow.mask([collective])) for op in partials):
         return "it comes after a sum over the batch, and one for each chunk would multiply its traffic"
     return "it doesn't carry the batch, so one serves every chunk"

@@ -1,7 +1,7 @@
-"""Replaces each planned instruction with one copy for each chunk.
+"""Replaces each instruction of a region with one copy for each chunk.
 
-Any set of plans gives a correct program: an operand that arrives in another form than its user's
-plan wants is made whole, and cut again.
+Any set of chunkings gives a correct program: an operand that arrives in another form than its user's
+chunking wants is made whole, and cut again.
 """
 
 from __future__ import annotations
@@ -11,27 +11,27 @@ from collections.abc import Callable, Mapping
 from hlotool.hlo import Builder, Instruction, attributes, opcodes
 from hlotool.hlo.builder import attribute_text
 from hlotool.passes.overdecompose import pieces
-from hlotool.passes.overdecompose.flow import Flow
+from hlotool.passes.overdecompose.flow import Dataflow
 from hlotool.passes.overdecompose.rules import IDENTITIES, combiner
-from hlotool.passes.overdecompose.split import Plan, Split
+from hlotool.passes.overdecompose.split import Chunking, Split
 from hlotool.passes.overdecompose.stagger import stagger
 from hlotool.passes.sums import sum_dtype
 from hlotool.rewrite.copies import renew_channel, slice_text
 
 
-def rewrite(flow: Flow, plans: Mapping[Instruction, Plan], chunks: int) -> None:
-    stagger(flow.computation, _Rewriter(flow, plans, chunks).run())
+def rewrite(flow: Dataflow, chunkings: Mapping[Instruction, Chunking], chunks: int) -> None:
+    stagger(flow.computation, _Rewriter(flow, chunkings, chunks).run())
 
 
 class _Rewriter:
-    def __init__(self, flow: Flow, plans: Mapping[Instruction, Plan], chunks: int) -> None:
-        self.flow, self.plans, self.chunks = flow, plans, chunks
+    def __init__(self, flow: Dataflow, chunkings: Mapping[Instruction, Chunking], chunks: int) -> None:
+        self.flow, self.chunkings, self.chunks = flow, chunkings, chunks
         self.computation = flow.computation
         self.parts: dict[tuple[Instruction, Split], list[Instruction]] = {}
         self.wholes: dict[Instruction, Instruction] = {}
         self.collectives: dict[Instruction, int] = {}
-        self.fences = {element.operands[0] for element in flow.fenced if element in plans}
-        self.replaced = set(plans)
+        self.fences = {element.operands[0] for element in flow.fenced if element in chunkings}
+        self.replaced = set(chunkings)
         for barrier in self.fences:
             self.replaced.update((barrier.operands[0], barrier, *barrier.users))
 
@@ -40,8 +40,8 @@ class _Rewriter:
         for op in self.flow.instructions:
             if op in self.fences:
                 self._split_fence(op)
-            elif op in self.plans and op not in self.flow.fenced:
-                self._split(op, self.plans[op])
+            elif op in self.chunkings and op not in self.flow.fenced:
+                self._split(op, self.chunkings[op])
             elif op not in self.replaced and not self.replaced.isdisjoint(op.operands):
                 op.set_operands([self._whole(operand) for operand in op.operands])
         self.computation.root = self._whole(self.computation.root)
@@ -53,7 +53,7 @@ class _Rewriter:
 
     def _whole(self, value: Instruction) -> Instruction:
         if value in self.replaced and value not in self.wholes:
-            split = self.plans[value].result
+            split = self.chunkings[value].result
             assert split is not None  # partial results are combined as they are made
             builder = Builder(self.computation, like=value)
             self.wholes[value] = pieces.join(builder, self.parts[value, split], split, value.shape)
@@ -66,19 +66,21 @@ class _Rewriter:
             self.parts[value, split] = pieces.cut(self._whole(value), split, self.chunks)
         return self.parts[value, split]
 
-    def _split(self, op: Instruction, plan: Plan) -> None:
+    def _split(self, op: Instruction, chunking: Chunking) -> None:
         b = Builder(self.computation, like=op)
-        columns = [self._parts(value, split) for value, split in zip(op.operands, plan.operands, strict=True)]
+        columns = [
+            self._parts(value, split) for value, split in zip(op.operands, chunking.operands, strict=True)
+        ]
         rows = [list(row) for row in zip(*columns, strict=True)]
-        if plan.result is None:
+        if chunking.result is None:
             self.wholes[op] = _PARTIALS[op.opcode](b, op, rows)
             return
-        shapes = plan.result.shapes(op.shape, self.chunks)
+        shapes = chunking.result.shapes(op.shape, self.chunks)
         parts = [pieces.copy_for_chunk(b, op, row, shape) for row, shape in zip(rows, shapes, strict=True)]
-        self.parts[op, plan.result] = parts
+        self.parts[op, chunking.result] = parts
         for chunk, part in enumerate(parts):
-            if op.opcode in _RESIZES and plan.operands[0]:
-                _RESIZES[op.opcode](part, plan.operands[0].dimension)
+            if op.opcode in _RESIZES and chunking.operands[0]:
+                _RESIZES[op.opcode](part, chunking.operands[0].dimension)
             if op.opcode in opcodes.COLLECTIVE:
                 self.collectives[part] = chunk
                 renew_channel(part)
@@ -87,7 +89,9 @@ class _Rewriter:
         """Gives each chunk a barrier of its own, since a shared one would make the chunks wait for
         one another. The first also holds the values that stay whole."""
         b = Builder(self.computation, like=barrier)
-        splits = {op: split for op in barrier.users if op in self.plans and (split := self.plans[op].result)}
+        splits = {
+            op: split for op in barrier.users if op in self.chunkings and (split := self.chunkings[op].result)
+        }
         others = [op for op in barrier.users if op not in splits]
         read = {op.integer("index") for op in barrier.users}
         unread = [value for index, value in enumerate(barrier.operands[0].operands) if index not in read]

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from hlotool.hlo import Instruction, attributes, opcodes
 from hlotool.hlo.groups import device_groups
-from hlotool.passes.overdecompose.split import RESULT, Plan, Split, dims_of
+from hlotool.passes.overdecompose.split import RESULT, Chunking, Split, dims_of
 from hlotool.passes.sums import reducer_opcode
 
-Rule = Callable[[Instruction, int, Split], Plan | str]
+Rule = Callable[[Instruction, int, Split], Chunking | str]
 RULES: dict[str, Rule] = {}
 
 IDENTITIES = {"add": 0, "multiply": 1, "xor": 0, "maximum": None, "minimum": None, "and": None, "or": None}
@@ -34,7 +34,7 @@ class Axis(NamedTuple):
 Axes = Callable[[Instruction], Iterable[Axis]]
 
 
-def plan_for(op: Instruction, position: int, split: Split) -> Plan | str:
+def chunking_for(op: Instruction, position: int, split: Split) -> Chunking | str:
     """How `op` runs in chunks if its operand at `position` (or its RESULT) is split so, or why it can't."""
     rule = RULES.get(op.opcode)
     if rule is None:
@@ -63,11 +63,11 @@ def combiner(op: Instruction) -> str | None:
 
 def _by_axes(*names: str, refusal: str = "it works across the batch") -> Callable[[Axes], Axes]:
     def register(axes: Axes) -> Axes:
-        def rule(op: Instruction, position: int, split: Split) -> Plan | str:
+        def rule(op: Instruction, position: int, split: Split) -> Chunking | str:
             for axis in axes(op):
                 if (axis.result if position == RESULT else axis.operands[position]) == split.dimension:
                     operands = tuple([None if d is None else split.along(d) for d in axis.operands])
-                    return Plan(operands, None if axis.result is None else split.along(axis.result))
+                    return Chunking(operands, None if axis.result is None else split.along(axis.result))
             return refusal
 
         RULES.update(dict.fromkeys(names, rule))
@@ -147,7 +147,7 @@ def _windowed(op: Instruction) -> Iterable[Axis]:
     return _all_but(op, [d for d, w in enumerate(attributes.window(op)) if w != attributes.WindowDimension()])
 
 
-def _reshape(op: Instruction, position: int, split: Split) -> Plan | str:
+def _reshape(op: Instruction, position: int, split: Split) -> Chunking | str:
     known, other = op.operands[0].shape.dims, op.shape.dims
     if position == RESULT:
         known, other = other, known
@@ -156,7 +156,7 @@ def _reshape(op: Instruction, position: int, split: Split) -> Plan | str:
     for d, size in enumerate(other):
         if size and before % major == 0 and major * size % (before * split.units) == 0:
             found = Split(d, before // major, split.units)
-            return Plan((found,), split) if position == RESULT else Plan((split,), found)
+            return Chunking((found,), split) if position == RESULT else Chunking((split,), found)
         major *= size or 1
     return "it spreads the chunks over several dimensions"
 
@@ -265,7 +265,7 @@ def _permute(op: Instruction) -> Iterable[Axis]:
     return _all_but(op, ()) if len(op.operands) == 1 and not op.shape.is_tuple else ()
 
 
-def _exchange(op: Instruction, position: int, split: Split) -> Plan | str:
+def _exchange(op: Instruction, position: int, split: Split) -> Chunking | str:
     """Along the collective's own dimension, each device's share must hold a part of every chunk."""
     operand = result = split
     if op.ints("dimensions") == (split.dimension,):
@@ -274,12 +274,12 @@ def _exchange(op: Instruction, position: int, split: Split) -> Plan | str:
             shares = (len(device_groups(op)[0]),) * 2
         else:
             shares = (sizes[0] // min(sizes), sizes[1] // min(sizes))
-        blocks, uneven = divmod(split.blocks, shares[position == RESULT])
+        blocks, uneven = divmod(split.blocks, shares[1] if position == RESULT else shares[0])
         # One device in a group of an all-to-all means that the header doesn't count the devices.
         if uneven or (op.opcode == "all-to-all" and shares[0] == 1):
             return "it runs along the batch, and chunks of it would come out in the wrong order"
         operand, result = (split.in_blocks(blocks * share) for share in shares)
-    return Plan((operand,) * len(op.operands), result)
+    return Chunking((operand,) * len(op.operands), result)
 
 
 RULES.update(dict.fromkeys(("all-gather", "reduce-scatter", "all-to-all"), _exchange))

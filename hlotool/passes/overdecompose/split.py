@@ -38,7 +38,7 @@ class Split(NamedTuple):
         return [whole.with_dim(self.dimension, self.blocks * (limit - start)) for start, limit in bounds]
 
 
-class Plan(NamedTuple):
+class Chunking(NamedTuple):
     """The split of each operand (None: every chunk reads it whole) and of the result.
 
     A result of None means that the chunks give partial results, which await a combiner.

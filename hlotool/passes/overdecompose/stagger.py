@@ -23,7 +23,7 @@ def stagger(computation: Computation, chunk_of: Mapping[Instruction, int]) -> No
     rounds: dict[Instruction, int] = {}
     for op in computation.instructions:
         earlier = (rounds[other] for other in op.operands + op.control_predecessors)
-        rounds[op] = max(earlier, default=0) + (op in chunk_of)
+        rounds[op] = max(earlier, default=0) + (1 if op in chunk_of else 0)
     # A collective depends only on those of earlier rounds, so a chain in this order makes no cycle.
     order = sorted(chunk_of, key=lambda op: (rounds[op], chunk_of[op]))
     # The edits below pull the work that each collective needs to just before it: chunk by chunk.

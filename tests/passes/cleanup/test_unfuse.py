@@ -105,6 +105,56 @@ def test_compiled_samples_keep_their_matmuls(name, samples):
     assert flops[1] == pytest.approx(flops[0])
 
 
+def compile_as_written(module):
+    """Only the entry is fitted to the caller, since `portable` would mend what unfuse must."""
+    from hlotool.xla.execute import Executable
+    from hlotool.xla.portable import _flatten_entry
+
+    for parameter in module.entry.parameters:
+        parameter.attrs.pop("sharding", None)
+    _flatten_entry(module)
+    module.attrs = {"num_partitions": str(module.num_partitions)}
+    return Executable(module)
+
+
+def test_a_sort_compiled_for_a_cpu_compiles_again():
+    import jax
+
+    x = np.random.default_rng(0).standard_normal((4, 16), np.float32)
+    compiled = jax.jit(lambda x: (jax.numpy.sort(x), jax.lax.top_k(x, 3)[0])).lower(x).compile()
+    plain = hlotool.optimize(hlotool.parse(compiled.as_text()), "unfuse")
+    assert not plain.find("bitcast", "fusion")
+    ordered, top = compile_as_written(plain)([x[None]])
+    assert np.array_equal(ordered[0], np.sort(x))
+    assert np.array_equal(top[0], np.sort(x)[:, :-4:-1])
+
+
+@pytest.mark.parametrize("name", ["mixture_of_experts", "pipeline"])
+def test_a_compiled_sample_compiles_again(name, samples):
+    """One has copies on a SparseCore, and the other fresh buffers and a combined all-reduce."""
+    plain = hlotool.optimize(hlotool.load(samples / f"dumps/{name}.compiled.hlo.xz"), "unfuse")
+    assert not plain.find("call-start", "custom-call")  # first, since XLA aborts on them
+    assert not any(op.shape.is_tuple for op in plain.find("all-reduce"))
+    compile_as_written(plain)
+
+
+def test_a_prefetch_is_undone_in_whatever_order_its_slices_came():
+    entry = """x = f32[4,8]{1,0} parameter(0)
+        low = f32[2,8]{1,0} slice(x), slice={[0:2], [0:8]}
+        high = f32[2,8]{1,0} slice(x), slice={[2:4], [0:8]}
+        all = f32[4,8]{1,0} custom-call(high, low), custom_call_target="ConcatBitcast"
+        ROOT r = f32[4,8]{1,0} negate(all)"""
+    plain, _ = rewritten(module_of(entry, header=SCHEDULED), "unfuse")
+    assert opcodes_in(plain.entry) == {"negate": 1}
+
+
+@pytest.mark.parametrize(("passes", "warns"), [("fusion", True), ("fusion,unfuse", False)])
+def test_opt_says_when_xla_will_not_compile_its_output(passes, warns, cli, samples):
+    result = cli("opt", samples / "dumps/mlp.small.hlo", "--passes", passes, "--chip", "v5e")
+    assert result.exit_code == 0
+    assert ("XLA won't compile this output" in result.stderr) == warns
+
+
 @pytest.mark.tpu
 def test_what_the_tpu_compiler_made_still_computes_the_program(assert_same_results):
     import jax
