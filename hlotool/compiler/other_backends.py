@@ -12,7 +12,10 @@ from typing import Any
 from hlotool.analysis.effects import main_computations
 from hlotool.analysis.values import Value, local_origin
 from hlotool.hlo import Builder, Instruction, Module, opcodes, stages
-from hlotool.passes.cleanup import inline_calls, make_synchronous, remove_dead_code, unfuse
+from hlotool.passes.cleanup.dead_code import remove_dead_code
+from hlotool.passes.cleanup.inlining import inline_calls
+from hlotool.passes.cleanup.synchronous import make_synchronous
+from hlotool.passes.cleanup.unfuse import unfuse
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.sweep import sweep
 
