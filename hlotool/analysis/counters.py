@@ -8,10 +8,9 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from hlotool.analysis.integers import ARITHMETIC, COMPARISONS, quotient, remainder, wrapping
+from hlotool.analysis.integers import ARITHMETIC, COMPARISONS, integer_range, quotient, remainder, wrapping
 from hlotool.hlo import Instruction
 from hlotool.hlo.attributes import constant_values
-from hlotool.hlo.shape import dtype_bits
 
 _FLOAT_DIGITS = {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}
 _LARGEST_F16 = 65504
@@ -91,9 +90,7 @@ def _held_in(dtype: str, *, may_round: bool) -> Callable[[Counter], Counter]:
     if dtype in _FLOAT_DIGITS:
         low, high = -(1 << _FLOAT_DIGITS[dtype]), 1 << _FLOAT_DIGITS[dtype]
     elif dtype.startswith(("s", "u", "pred")):
-        span = 2 if dtype == "pred" else 1 << dtype_bits(dtype)
-        low = -span // 2 if dtype.startswith("s") else 0
-        high = low + span - 1
+        low, high = integer_range(dtype)
     else:
         raise Unknown
 

@@ -43,8 +43,13 @@ ARITHMETIC: dict[str, Callable[..., int]] = {
 """Exact, so results have yet to be wrapped. Dividing by zero raises."""
 
 
+def integer_range(dtype: str) -> tuple[int, int]:
+    """The lowest and the highest value."""
+    span = 2 if dtype == "pred" else 1 << dtype_bits(dtype)
+    return (-span // 2, span // 2 - 1) if dtype.startswith("s") else (0, span - 1)
+
+
 def wrapping(dtype: str) -> Callable[[int], int]:
     """Keeps the bits that the type holds."""
-    span = 2 if dtype == "pred" else 1 << dtype_bits(dtype)
-    lowest = -span // 2 if dtype.startswith("s") else 0
-    return lambda value: (value - lowest) % span + lowest
+    low, high = integer_range(dtype)
+    return lambda value: (value - low) % (high + 1 - low) + low

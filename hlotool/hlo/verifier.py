@@ -52,9 +52,11 @@ def _check_async(instruction: Instruction) -> None:
     opcode = instruction.opcode
     if opcodes.is_async_start(opcode) and not instruction.users and not instruction.is_root:
         raise instruction.error(f"this {opcode} is never finished", hint="Give it its -done instruction.")
+    if not instruction.operands and (opcodes.is_async_done(opcode) or opcodes.is_async_update(opcode)):
+        raise instruction.error(f"{opcode} needs its start as an operand")
+    if not instruction.operands and opcode == "copy-start":
+        raise instruction.error("copy-start needs an operand")
     if opcodes.is_async_done(opcode):
-        if not instruction.operands:
-            raise instruction.error(f"{opcode} needs its start as an operand")
         start = instruction.operands[0].opcode
         stems = {opcodes.synchronous(start), opcodes.synchronous(opcode)}
         is_start = opcodes.is_async_start(start) or opcodes.is_async_update(start)

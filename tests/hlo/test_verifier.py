@@ -20,6 +20,8 @@ BROKEN = [
     ("b = f32[4,9] negate(a)", "declared f32[4,9], but its operands give f32[4,8]"),
     ("b = s32[4,8] negate(a)", "declared s32[4,8]"),
     ("b = f32[4,8] add(a, z)", "its operands differ"),
+    ("b = f32[4,8] async-update()", "needs its start"),
+    ("s = (f32[]) copy-start() b = f32[] copy-done(s)", "needs an operand"),
     ("b = f32[4,8] add(a)", "takes 2 operands, not 1"),
     ("b = f32[4,4] dot(a, a), lhs_contracting_dims={1}, rhs_contracting_dims={0}", "contracts [8]"),
     ("b = f32[4,4] dot(a, a), lhs_contracting_dims={5}, rhs_contracting_dims={1}", "a dimension that isn't"),
