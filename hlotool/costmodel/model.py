@@ -56,15 +56,19 @@ class CostModel:
         driver = self.machine.driver if self.machine.overlaps(kind) else "blocking"
         return self._ops.network.transfer(kind, operand_bytes, groups, driver).seconds
 
-    def timeline(self, computation: Computation) -> Timeline:
-        derived = TripCounts(computation.module)
+    def trip_counts(self, module: Module) -> Callable[[Instruction], int | None]:
+        """For each loop, the user's count, or else the one that the module shows."""
+        derived = TripCounts(module)
 
         def trips(loop: Instruction) -> int | None:
             given = self._trip_counts.get(self._name_of(loop))
             return derived.of(loop) if given is None else given
 
+        return trips
+
+    def timeline(self, computation: Computation) -> Timeline:
         with gc_paused():
-            return play(computation, self.machine, self._ops.of, trips)
+            return play(computation, self.machine, self._ops.of, self.trip_counts(computation.module))
 
     def seconds(self, computation: Computation) -> float:
         """One run of a computation in its present order, with overlap, and loops multiplied out."""

@@ -33,10 +33,16 @@ class Matmul:
     precision: str = "default"
     letters: tuple[str, str, str] = ("", "", "")
     """For the two operands and the result, a letter for each dimension: b, m, n or k."""
+    padding: float = 1
+    """The products that are done for each that was asked for."""
+    reads: tuple[float, float] = (1, 1)
+    """How often the batch as a whole goes through each operand."""
+    staging_bytes: float = 0
+    """HBM traffic before and after it, which overlaps nothing."""
 
     @property
     def flops(self) -> float:
-        return 2 * self.batch * self.m * self.n * self.k
+        return 2 * self.batch * self.m * self.n * self.k / self.padding
 
 
 def matmul_of(instruction: Instruction, lhs: Shape, rhs: Shape, result: Shape) -> Matmul:
@@ -155,9 +161,9 @@ def mxu_seconds(matmul: Matmul, machine: Machine, *, may_swap: bool = True) -> f
     """
     chip = machine.chip
     side, k, batch = chip.mxu_side, math.ceil(matmul.k), matmul.batch
-    if matmul.n == 1 and batch > 1 and may_swap:
+    if may_swap and batch > 1 and 0 < k * matmul.n < side:
         # Depthwise: the groups lie along the array's diagonal rather than each taking all of it.
-        batch = max(batch / side * k, 1) if k < side else batch
+        batch = max(batch / side * k * matmul.n, 1)
     held = round_up(matmul.m, SUBLANES) * round_up(matmul.n, side)
     if may_swap:
         held = min(held, round_up(matmul.n, SUBLANES) * round_up(matmul.m, side))

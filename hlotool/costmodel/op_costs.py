@@ -14,7 +14,7 @@ from hlotool.costmodel.network import Network
 from hlotool.costmodel.region import Node, Region, region_of
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.costmodel.work import count_work
-from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo import HloError, Instruction, opcodes
 from hlotool.hlo.groups import replica_groups
 from hlotool.machine.machine import Machine
 
@@ -29,6 +29,8 @@ _DYNAMIC_SIZES = {
     "?": "A dimension of unknown size (?) is taken to be 1, so the real step may be far longer.",
 }
 _BESIDE_KERNEL = "it holds a custom call beside other matmuls or calls, and only that one call counts"
+# The verifier has no shape rule for some rare opcodes, so their operands can be anything.
+_MISFITS = (ArithmeticError, LookupError, StopIteration)
 
 KernelReader = Callable[[Instruction], KernelWork]
 
@@ -70,12 +72,14 @@ class OpCosts:
                 return self._message(instruction)
             region = region_of([instruction], [instruction])
             return _with_dynamic_sizes(self._region(region, instruction), region)
-        except (IndexError, KeyError, StopIteration, ZeroDivisionError):
-            # The verifier has no rule for some rare opcodes, so their operands can be anything.
-            return replace(FREE, unmodelled=f"the operands or attributes of this {opcode} aren't understood")
+        except _MISFITS as error:
+            raise _misfit(instruction, error) from error
 
     def fused(self, instructions: Sequence[Instruction], outputs: Iterable[Instruction] | None) -> OpCost:
-        return self._core.cost(count_work(region_of(instructions, outputs)))
+        try:
+            return self._core.cost(count_work(region_of(instructions, outputs)))
+        except _MISFITS as error:
+            raise _misfit(instructions[-1], error) from error
 
     def _given(self, call: Instruction) -> CustomCallCost | None:
         given = self._custom_calls
@@ -184,6 +188,13 @@ class OpCosts:
         window = config.get("window_config")
         fits = used_vmem_bytes(config) <= self._machine.vmem_limit
         return window if self._as_compiled and fits and isinstance(window, dict) else None
+
+
+def _misfit(instruction: Instruction, error: Exception) -> HloError:
+    return instruction.error(
+        f"it can't be costed: the operands or attributes of this {instruction.opcode} aren't understood",
+        hint=f"If XLA accepts the module, this is a bug in hlotool ({error!r}).",
+    )
 
 
 def _with_dynamic_sizes(cost: OpCost, region: Region) -> OpCost:

@@ -93,5 +93,5 @@ def _collect(node: Node, shape: Shape, arrays: list[tuple[Node, Shape]]) -> None
             _collect(operand, element, arrays)
     elif leaves := list(shape.leaves()):
         arrays.extend((node, leaf) for leaf in leaves)
-    elif node.opcode == "custom-call":
-        arrays.append((node, _TOKEN))  # a call that is made only for its effect is needed all the same
+    elif node.opcode not in opcodes.FREE:
+        arrays.append((node, _TOKEN))  # what runs only for its effect is needed all the same

@@ -50,7 +50,7 @@ class TensorCore:
     def cost(self, work: Work, window: dict[str, Any] | None = None) -> OpCost:
         """`window` is the compiler's choice of tiles, where it is to be followed."""
         if not work.accesses:
-            return FREE
+            return OpCost(unmodelled=work.unmodelled) if work.unmodelled else FREE
         if work.matmuls and work.matmuls[0].flops:
             return self._with_operands_held(self._matmul(work, window), work)
         chip, vector = self._chip, VectorWork()
@@ -110,8 +110,8 @@ class TensorCore:
             main.m,
             main.n,
             k,
-            self._stream(lhs, work.vector.get("lhs")),
-            self._stream(rhs, work.vector.get("rhs")),
+            self._stream(lhs, work.vector.get("lhs"), main.reads[0]),
+            self._stream(rhs, work.vector.get("rhs"), main.reads[1]),
             self._stream(rest, work.vector.get("")),
             sum(mxu_seconds(matmul, machine) for matmul in work.matmuls),
             2 * 4 * batch * main.m * main.n / self._vmem_rate,
@@ -122,19 +122,21 @@ class TensorCore:
             chip.vector_overlap_loss,
         )
         run = _recorded_run(streamed, work, window) or pipeline.fastest_run(streamed, machine.vmem_limit)
-        reads = [(lhs, run.lhs_reads), (rhs, run.rhs_reads), (rest, 1)]
-        hbm_bytes = sum(self._hbm_bytes(accesses) * times for accesses, times in reads)
+        reads = [(lhs, run.lhs_reads * main.reads[0]), (rhs, run.rhs_reads * main.reads[1]), (rest, 1)]
+        staging = sum(matmul.staging_bytes for matmul in work.matmuls)
+        hbm_bytes = staging + sum(self._hbm_bytes(accesses) * times for accesses, times in reads)
+        seconds = chip.op_seconds + run.seconds + staging / machine.hbm_rate
         loads = {"mxu": streamed.mxu_seconds, "hbm": run.memory_seconds, "vpu": run.vector_seconds}
         compute = overlapped(streamed.mxu_seconds, run.vector_seconds, chip.vector_overlap_loss)
         return OpCost(
-            chip.op_seconds + run.seconds,
+            seconds,
             max(loads, key=loads.__getitem__),
             matmul_flops=sum(matmul.flops for matmul in work.matmuls),
             vector_flops=sum(part.flops for part in work.vector.values()),
             hbm_bytes=hbm_bytes,
             vmem_bytes=pipeline.least_vmem_bytes(streamed),
             tiles=run.tiles,
-            core_seconds=chip.op_seconds + run.seconds,
+            core_seconds=seconds,
             mxu_seconds=streamed.mxu_seconds,
             vpu_seconds=run.vector_seconds,
             hbm_seconds=hbm_bytes / machine.hbm_rate,
@@ -180,7 +182,7 @@ class TensorCore:
             unmodelled=work.unmodelled,
         )
 
-    def _stream(self, accesses: Sequence[Access], vector: VectorWork | None) -> Stream:
+    def _stream(self, accesses: Sequence[Access], vector: VectorWork | None, times: float = 1) -> Stream:
         staged = memory = resident = 0.0
         for access in accesses:
             space = self.space(access.shape)
@@ -191,7 +193,7 @@ class TensorCore:
             else:
                 resident += access.size
         computing = vector_seconds(vector, self._machine, self._chip.vector_efficiency) if vector else 0.0
-        return Stream(staged, memory, max(computing, resident / self._vmem_rate))
+        return Stream(times * staged, times * memory, times * max(computing, resident / self._vmem_rate))
 
     def _hbm_bytes(self, accesses: Sequence[Access]) -> float:
         return sum(access.size for access in accesses if self.space(access.shape) == layouts.HBM)

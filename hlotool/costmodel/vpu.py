@@ -19,7 +19,8 @@ _IN_REGISTERS = opcodes.ELEMENTWISE | opcodes.MATMUL | {"broadcast", "reduce"}
 _WIDENED_FROM_BF16 = '"original_type":"BF16"'  # by the compiler, which then keeps the lower precision
 _RANDOM_OPS = 30  # about ten rounds of add, rotate and xor for each word
 _FP8_CONVERSION_OPS = 12  # the compiler takes 7 to 20, by the direction and the chip
-_TOP_K_PASS_OPS = 16  # libtpu 0.0.42 emits seven for v5e, whose masks hold it to four cycles a register
+# libtpu 0.0.42 emits seven ops for v5e, whose masks hold a pass to four cycles a register.
+_TOP_K_PASS_OPS, _TOP_K_PASS_CYCLES = 7, 4
 _SORT_STALL = 3  # each stage waits for the last: 8,192 keys with indices take 6.6 us on v5p (openxla/xprof)
 
 
@@ -41,7 +42,7 @@ _ROUTINES = {
     "remainder": _Routine(12, 1, 11),
     "rsqrt": _Routine(1, 1, 8),
     "sqrt": _Routine(8, 1, 5),
-    "tanh": _Routine(1),
+    **dict.fromkeys(("exp2", "log2", "tanh"), _Routine(1)),
     **dict.fromkeys(("acos", "asin", "atan2"), _Routine(44, 1, 12)),
     **dict.fromkeys(("cosine", "sine", "tan"), _Routine(96, 2, 52)),
 }
@@ -117,6 +118,13 @@ def _arithmetic(node: Node) -> VectorWork:
     count = node.shape.element_count
     ops = count * max(dtype_bits(node.shape.dtype) // 32, 1) ** 2
     return VectorWork(count, ops, bf16_ops=ops if node.shape.dtype == "bf16" else 0)
+
+
+def _multiply_add(node: Node) -> VectorWork:
+    """The ALUs have no fused form."""
+    work = _arithmetic(node)
+    work.add(_arithmetic(node))
+    return work
 
 
 def _one_op(node: Node) -> VectorWork:
@@ -203,8 +211,9 @@ def top_k_work(node: Node) -> VectorWork:
     source = node.operands[0].shape
     compared = source.element_count * next(node.shape.leaves()).dims[-1]
     by_sorting = _sort_work(source.element_count, source.dims[-1], 2)
-    by_passes = VectorWork(compared, _TOP_K_PASS_OPS * compared)
-    return min(by_passes, by_sorting, key=lambda work: work.ops + work.cross_lane)
+    waits = _TOP_K_PASS_CYCLES * compared / _CYCLES_PER_CROSS_LANE_REGISTER
+    by_passes = VectorWork(compared, _TOP_K_PASS_OPS * compared, 0, waits)
+    return min(by_passes, by_sorting, key=lambda work: work.cross_lane)
 
 
 def _index_count(node: Node, indices: Shape) -> int:
@@ -240,6 +249,12 @@ def _relayout(node: Node) -> VectorWork:
         crosses = before != (order[after] if order else after)
     words = result.unpadded_bytes / 4
     return VectorWork(0, words, 0, words if crosses else 0)
+
+
+def _rotation(node: Node) -> VectorWork:
+    count = node.shape.element_count
+    along_lanes = _lane_dimension(node.shape) in node.instruction.ints("dimensions")
+    return VectorWork(0, count, 0, count if along_lanes else 0)
 
 
 def _random(node: Node) -> VectorWork:
@@ -278,7 +293,8 @@ def _each(rule: _Rule, names: str) -> dict[str, _Rule]:
 
 # Traits give the usual rule. The later entries are the opcodes that are unlike the rest of their family.
 RULES: dict[str, _Rule] = {
-    **dict.fromkeys(opcodes.MOVES | opcodes.FREE | {"bitcast-convert", "input"}, _nothing),
+    **dict.fromkeys(opcodes.MOVES | opcodes.FREE, _nothing),
+    **_each(_nothing, "bitcast-convert input rng-get-and-update-state"),
     **dict.fromkeys(opcodes.ELEMENTWISE, _arithmetic),
     **dict.fromkeys(opcodes.TRANSCENDENTAL, _transcendental),
     **_each(_divide, "divide remainder"),
@@ -290,6 +306,8 @@ RULES: dict[str, _Rule] = {
     **_each(_normalisation, "batch-norm-grad batch-norm-inference batch-norm-training"),
     **_each(_mapped, "map scan"),
     "convert": _convert,
+    "fma": _multiply_add,
+    "shuffle": _rotation,
     "reduce": _reduce,
     "gather": _gather,
     "scatter": _scatter,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hlotool.costmodel import vpu
+from hlotool.costmodel import ragged, vpu
 from hlotool.costmodel.custom_calls import BOOKKEEPING, library_matmul, library_vector_work
 from hlotool.costmodel.layouts import LANES, has_tiles, stored_bytes
 from hlotool.costmodel.mxu import Matmul, matmul_of
@@ -111,11 +111,14 @@ def _demand_operands(node: Node, in_place: bool) -> None:
 def _find_matmuls(nodes: list[Node], work: Work) -> None:
     found = []
     for node in nodes:
-        if node.opcode in opcodes.MATMUL and len(node.operands) > 1:
+        if node.opcode in opcodes.MATMUL:
             lhs, rhs = (_narrowest(operand) for operand in node.operands[:2])
-            found.append((matmul_of(node.instruction, lhs, rhs, node.shape), node))
-        elif node.opcode == "custom-call" and (matmul := library_matmul(node)):
+            matmul = matmul_of(node.instruction, lhs, rhs, node.shape)
+            if node.opcode == "ragged-dot":
+                matmul = ragged.grouped(matmul, node, work.vector.setdefault("", VectorWork()))
             found.append((matmul, node))
+        elif node.target and (called := library_matmul(node)):
+            found.append((called, node))
     if not found:
         return
     found.sort(key=lambda pair: -pair[0].flops)
@@ -157,9 +160,12 @@ def _count_f16_conversions(work: Work) -> None:
 
 def _reads(node: Node) -> list[Access]:
     """A value that feeds both sides of the matmul is streamed in for each."""
-    sides = sorted(node.sides) or [""]
+    sides, again = sorted(node.sides) or [""], max(node.demand - 1, 0)
+    # Rows that a gather takes again come without the rows that only pad the table.
     return [
-        Access(stored_bytes(leaf) * node.demand, leaf, side) for leaf in node.shape.leaves() for side in sides
+        Access(stored_bytes(leaf) * (node.demand - again) + leaf.unpadded_bytes * again, leaf, side)
+        for leaf in node.shape.leaves()
+        for side in sides
     ]
 
 

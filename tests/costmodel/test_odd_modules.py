@@ -161,3 +161,26 @@ def test_each_replica_is_partitioned_alike():
     }}""")
     estimate = hlotool.estimate(module)
     assert (estimate.devices, estimate.matmul_flops) == (4, DOT_FLOPS // 2)
+
+
+@pytest.mark.parametrize("is_scheduled", [True, False])
+@pytest.mark.parametrize(
+    "op",
+    [
+        "f32[] cholesky(s)",
+        "(f32[], s32[]) topk(s), k=1",
+        f"{A} ragged-dot(p, p, s), {CONTRACT}, lhs_ragged_dims={{0}}",
+        f"{A} ragged-dot(p, p, p), {CONTRACT}",
+    ],
+)
+def test_an_op_that_its_rule_cannot_read_is_an_error_and_never_free(op, is_scheduled):
+    module = scheduled(f"p = {A} parameter(0)", "s = f32[] parameter(1)", f"odd = {op}", "t = tuple(odd)")
+    module.is_scheduled = is_scheduled
+    with pytest.raises(hlotool.HloError, match=r"odd.*can't be costed"):
+        hlotool.estimate(module)
+
+
+@pytest.mark.parametrize("op", [f"{A} novelty(p)", "token[] novelty()", "() novelty(p)"])
+def test_an_unknown_opcode_is_listed_even_with_no_result(op):
+    (item,) = hlotool.estimate(scheduled(f"p = {A} parameter(0)", f"n = {op}")).unmodelled
+    assert "no rule for the opcode novelty" in item.reason

@@ -82,3 +82,18 @@ def test_a_rough_count_is_said_and_widens_the_range():
     assert any("cholesky is a rough count" in note for note in rough.assumptions)
     assert rough.step_seconds_range[1] > 2 * rough.step_seconds
     assert plain.step_seconds_range[1] < 1.5 * plain.step_seconds
+
+
+def test_base_two_and_fused_forms_cost_as_their_plain_twins():
+    def cycles(*steps):
+        return vector_cycles(four_times(*steps), "v6e")
+
+    assert cycles("fma($, y, y)") == cycles("multiply($, y)", "add($, y)")
+    assert cycles("exp2($)") == cycles("log2($)") == cycles("exponential($)")
+
+
+def test_new_elementwise_opcodes_fuse_into_one_pass():
+    module = hlotool.parse("""HloModule m
+    ENTRY e { x = f32[4096,4096] parameter(0) a = exp2(x) b = fma(a, x, x) ROOT c = log2(b) }""")
+    estimate = hlotool.estimate(module)
+    assert (estimate.hbm_bytes, estimate.unmodelled) == (2 * 4 * 4096**2, ())
