@@ -6,53 +6,53 @@ from typing import Any
 
 from hlotool.machine.chip import Chip
 
-_FUSION = "xla_tpu_enable_async_collective_fusion"
-_OFFLOAD = "xla_tpu_enable_sparse_core_collective_offload"
-_KINDS = ("all_gather", "reduce_scatter", "all_reduce")
-_FUSED = {_FUSION: True} | {f"{_FUSION}_fuse_{kind}": True for kind in _KINDS}
-# Only what has been made asynchronous can be fused.
-_MADE_ASYNCHRONOUS = {"xla_enable_async_all_gather": True, "xla_enable_async_all_reduce": True}
-_OFFLOADED = {f"{_OFFLOAD}_{kind}": True for kind in _KINDS}
-# Without these, only what goes along one axis of the torus is offloaded.
-_OVER_SEVERAL_AXES = {
-    f"{_OFFLOAD}_{kind}": True for kind in ("2d_all_gather", "3d_all_gather", "nd_reduce_scatter")
-}
-
-# A collective is fused or offloaded, never both. `coprocessor` is only modelled: no flag asks for it.
-COLLECTIVE_FLAGS: dict[str, dict[str, Any]] = {
-    "blocking": dict.fromkeys([*_FUSED, *_OFFLOADED, "xla_enable_async_collective_permute"], False),
-    "fused": _FUSED
-    | _MADE_ASYNCHRONOUS
-    | dict.fromkeys(_OFFLOADED, False)
-    | {f"{_FUSION}_multiple_steps": True},
-    "sparsecore": dict.fromkeys(_FUSED, False) | _OFFLOADED | _OVER_SEVERAL_AXES,
-}
 VMEM_LIMIT_FLAG = "xla_tpu_scoped_vmem_limit_kib"
 OVERLAP_BETWEEN_SLICES = "--xla_tpu_enable_data_parallel_all_reduce_opt=true"
 
-SCATTER_OVER_SEVERAL_AXES = f"--{_OFFLOAD}_reduce_scatter=true --{_OFFLOAD}_nd_reduce_scatter=true"
-_ASYNCHRONOUS = {
-    "all-to-all": "--xla_tpu_enable_async_all_to_all=true",
-    "collective-permute": "--xla_enable_async_collective_permute=true",
-}
-_ASYNCHRONOUS_BY_DRIVER = {
+_FUSION = "xla_tpu_enable_async_collective_fusion"
+_OFFLOAD = "xla_tpu_enable_sparse_core_collective_offload"
+# What lets each kind run beside compute. Only what has been made asynchronous can be fused, and without
+# the 2d, 3d and nd flags only what goes along one axis of the torus is offloaded.
+_BY_DRIVER = {
     "fused": {
-        "all-gather": f"--{_FUSION}_fuse_all_gather=true --xla_enable_async_all_gather=true",
-        "reduce-scatter": f"--{_FUSION}_fuse_reduce_scatter=true",
-        "all-reduce": f"--{_FUSION}_fuse_all_reduce=true --xla_enable_async_all_reduce=true",
+        "all-gather": (f"{_FUSION}_fuse_all_gather", "xla_enable_async_all_gather"),
+        "reduce-scatter": (f"{_FUSION}_fuse_reduce_scatter",),
+        "all-reduce": (f"{_FUSION}_fuse_all_reduce", "xla_enable_async_all_reduce"),
     },
     "sparsecore": {
-        "all-gather": " ".join(f"--{_OFFLOAD}_{axes}all_gather=true" for axes in ("", "2d_", "3d_")),
-        "reduce-scatter": SCATTER_OVER_SEVERAL_AXES,
-        "all-reduce": f"--{_OFFLOAD}_all_reduce=true",
+        "all-gather": (f"{_OFFLOAD}_all_gather", f"{_OFFLOAD}_2d_all_gather", f"{_OFFLOAD}_3d_all_gather"),
+        "reduce-scatter": (f"{_OFFLOAD}_reduce_scatter", f"{_OFFLOAD}_nd_reduce_scatter"),
+        "all-reduce": (f"{_OFFLOAD}_all_reduce",),
     },
+}
+_FOR_ANY_DRIVER = {
+    "all-to-all": ("xla_tpu_enable_async_all_to_all",),
+    "collective-permute": ("xla_enable_async_collective_permute",),
+}
+
+
+def _on(driver: str) -> dict[str, Any]:
+    return {name: True for names in _BY_DRIVER[driver].values() for name in names}
+
+
+def _off(driver: str) -> dict[str, Any]:
+    """The others of a kind do nothing without its first."""
+    return {names[0]: False for names in _BY_DRIVER[driver].values()}
+
+
+_UNFUSED = {_FUSION: False} | _off("fused")
+# A collective is fused or offloaded, never both. `coprocessor` is only modelled: no flag asks for it.
+COLLECTIVE_FLAGS = {
+    "blocking": _UNFUSED | _off("sparsecore") | dict.fromkeys(_FOR_ANY_DRIVER["collective-permute"], False),
+    "fused": {_FUSION: True} | _on("fused") | _off("sparsecore") | {f"{_FUSION}_multiple_steps": True},
+    "sparsecore": _UNFUSED | _on("sparsecore"),
 }
 
 
 def flags_for_collectives(mode: str, chip: Chip) -> dict[str, Any]:
     flags = dict(COLLECTIVE_FLAGS.get(mode, {}))
     if mode == "fused" and not chip.fuses_safely:
-        flags |= {name: False for name in _FUSED | _MADE_ASYNCHRONOUS if "reduce" in name}
+        flags |= {name: False for name in _on("fused") if "reduce" in name}
     return flags
 
 
@@ -66,7 +66,8 @@ def safe_driver(chip: Chip) -> str | None:
 def asynchronous_flag(kind: str, driver: str, chip: Chip) -> str | None:
     """What lets this kind of collective run beside compute, if a flag safely does."""
     safe = safe_driver(chip) if driver == "fused" else driver
-    return safe and (_ASYNCHRONOUS_BY_DRIVER.get(safe, {}).get(kind) or _ASYNCHRONOUS.get(kind))
+    names = (_BY_DRIVER.get(safe, {}) | _FOR_ANY_DRIVER).get(kind, ()) if safe else ()
+    return " ".join(f"--{name}=true" for name in names) or None
 
 
 def collective_flags(mode: str, chip: Chip) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from hlotool.hlo.errors import HloError
 from hlotool.hlo.limits import MAX_DEVICES
 from hlotool.machine.chip import Chip, chip_names, load_chip
 from hlotool.machine.options import COLLECTIVE_MODES, MachineOptions, takes
-from hlotool.units import read_bytes
+from hlotool.units import brief_bytes, read_bytes
 
 DEFAULT_CHIP = "7x"
 _SMALLEST_VMEM_LIMIT = 1 << 18
@@ -128,8 +128,8 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
     limit = spec.default_vmem_limit_bytes if vmem_limit is None else vmem_limit_bytes(vmem_limit)
     if limit > spec.core_vmem_bytes:
         notes.append(
-            f"A scoped VMEM limit of {limit / 2**20:g} MiB is more than {spec.name} has, "
-            f"so it is clamped to {spec.core_vmem_bytes / 2**20:g} MiB."
+            f"A scoped VMEM limit of {brief_bytes(limit)} is more than {spec.name} has, "
+            f"so it is clamped to {brief_bytes(spec.core_vmem_bytes)}."
         )
     return Machine(
         chip=spec,

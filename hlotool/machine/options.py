@@ -93,7 +93,8 @@ def takes(kind: type, *, without: Sequence[str] = ()) -> Callable[[_Function], _
 
     def decorate(function: _Function) -> _Function:
         signature = inspect.signature(function)
-        own = {name: p for name, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
+        *leading, rest = signature.parameters.values()
+        own = {parameter.name: parameter for parameter in leading}
         parameters = own | {
             name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
             for name, option in options_of(kind).items()
@@ -106,7 +107,7 @@ def takes(kind: type, *, without: Sequence[str] = ()) -> Callable[[_Function], _
                 raise TypeError(f"{function.__name__}() got an unexpected keyword argument {unknown[0]!r}")
             return function(*args, **keywords)
 
-        vars(checked)["__signature__"] = signature.replace(parameters=list(parameters.values()))
+        vars(checked)["__signature__"] = signature.replace(parameters=[*parameters.values(), rest])
         return cast(_Function, checked)
 
     return decorate

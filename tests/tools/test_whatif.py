@@ -247,3 +247,15 @@ def test_an_uncompiled_module_is_fused_before_it_is_scheduled():
     chain = "".join(f"x{n + 1} = f32[4096,4096] exponential(x{n})\n" for n in range(8))
     module = hlotool.parse(f"HloModule m\nENTRY e {{\nx0 = f32[4096,4096] parameter(0)\n{chain}}}")
     assert rows(hlotool.whatif(module, chip="v5e", axes="passes"))["schedule"].change == pytest.approx(0)
+
+
+def test_a_chip_that_no_flag_lets_overlap_an_all_to_all_is_given_only_real_flags():
+    module = hlotool.parse(
+        "HloModule m, num_partitions=4\nENTRY e {\n a = f32[1024,1024] parameter(0)\n"
+        " ROOT b = f32[1024,1024] all-to-all(a), dimensions={0}, replica_groups={{0,1,2,3}}, channel_id=1\n}"
+    )
+    flags = [
+        f for row in hlotool.whatif(module, chip="v4", axes="collectives").alternatives for f in row.flags
+    ]
+    assert flags
+    assert all(flag.startswith("--xla_") for flag in flags)

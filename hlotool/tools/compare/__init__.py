@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from typing import Unpack
 
-from hlotool.hlo import HloError, Module
+from hlotool.hlo import HloError, Module, opcodes
 from hlotool.inputs.choice import Option, choose, listing
 from hlotool.inputs.events import Profile
 from hlotool.inputs.loading import load, module_of
@@ -16,10 +15,9 @@ from hlotool.inputs.profiles import read_profile
 from hlotool.inputs.protos import modules_in_proto
 from hlotool.machine.chip import load_chip
 from hlotool.machine.options import MachineOptions, takes
-from hlotool.tools.compare.op_predictions import Model, Prediction, from_module, from_own_text
+from hlotool.tools.compare.op_predictions import Estimator, Prediction, from_module, from_own_text
 from hlotool.tools.compare.result import ComparedOp, Comparison
 
-_ASYNCHRONOUS = re.compile(r"(?:^send|^recv|-start|-update|-done)$")
 _WAITS = "asynchronous: the profile times the wait, not the transfer"
 
 
@@ -36,7 +34,7 @@ def compare(
     `dump` is the compiled module, or its path, where the profile doesn't hold it. `module` chooses
     among the profile's programs; the default is the dump's, else the one that took longest.
     """
-    if options.get("collectives", "as-compiled") != "as-compiled":
+    if options.get("collectives") not in (None, "as-compiled"):
         raise HloError("a profile is compared with the program as it ran", hint="Leave out --collectives.")
     recorded = read_profile(profile)
     choice = None if module is None else str(module)
@@ -51,22 +49,22 @@ def compare(
     if chip is None:
         notes.append("The profile doesn't name its chip: give it with --chip.")
 
-    model = Model({**options, "chip": chip}, chip.name if chip else None)
+    estimator = Estimator({**options, "chip": chip}, chip.name if chip else None)
     if compiled := given or _embedded_module(recorded, program):
-        step_seconds, predict = from_module(compiled, program, model)
+        step_seconds, predict = from_module(compiled, program, estimator)
     else:
-        step_seconds, predict = None, from_own_text(model)
+        step_seconds, predict = None, from_own_text(estimator)
         notes.append("The profile holds no module, so each op was timed alone, from its own text.")
     ops = [_compared(op, Prediction(reason=_WAITS) if _waits(op) else predict(op)) for op in program.ops]
     return Comparison(
         program=program.name,
-        chip=model.chip,
+        chip=estimator.chip,
         runs=program.runs,
         measured_step_seconds=program.seconds,
         predicted_step_seconds=step_seconds,
         ops=tuple(sorted(ops, key=lambda op: -op.total_seconds)),
         notes=tuple(notes),
-        assumptions=tuple(model.assumptions),
+        assumptions=tuple(estimator.assumptions),
     )
 
 
@@ -106,7 +104,9 @@ def _embedded_module(profile: Profile, program: MeasuredProgram) -> Module | Non
 
 def _waits(op: MeasuredOp) -> bool:
     """The ends of a collective that is fused with compute are fusions, known only by their names."""
-    return any(_ASYNCHRONOUS.search(word) for word in (op.opcode, op.name.partition(".")[0]))
+    words = op.opcode, op.name.partition(".")[0]
+    tests = opcodes.is_async_start, opcodes.is_async_update, opcodes.is_async_done
+    return any(test(word) for test in tests for word in words)
 
 
 def _compared(op: MeasuredOp, prediction: Prediction) -> ComparedOp:

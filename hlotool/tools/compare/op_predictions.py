@@ -29,7 +29,7 @@ class Prediction:
 
 
 @dataclass(slots=True)
-class Model:
+class Estimator:
     """Runs the estimates on one machine, and gathers what they assumed."""
 
     machine: dict[str, Any]
@@ -48,7 +48,7 @@ class Model:
 
 
 def from_module(
-    module: Module, program: MeasuredProgram, model: Model
+    module: Module, program: MeasuredProgram, estimator: Estimator
 ) -> tuple[float, Callable[[MeasuredOp], Prediction]]:
     shapes = {instruction.name: str(instruction.shape) for instruction in module.instructions()}
     if not any(op.name in shapes for op in program.ops):
@@ -57,7 +57,7 @@ def from_module(
             source=module.source,
             hint="Give the profiled run's compiled module: compiled.as_text(), or its dump folder.",
         )
-    step_seconds, by_name = model.run(module)
+    step_seconds, by_name = estimator.run(module)
 
     def predict(op: MeasuredOp) -> Prediction:
         if op.name not in shapes:
@@ -71,33 +71,33 @@ def from_module(
     return step_seconds, predict
 
 
-def from_own_text(model: Model) -> Callable[[MeasuredOp], Prediction]:
+def from_own_text(estimator: Estimator) -> Callable[[MeasuredOp], Prediction]:
     known: dict[str, Prediction] = {}
 
     def predict(op: MeasuredOp) -> Prediction:
         # Layers repeat the same op under other names.
         key = _NAMES.sub("", op.text)
         if key not in known:
-            known[key] = _predict_alone(op, model)
+            known[key] = _predict_alone(op, estimator)
         return known[key]
 
     return predict
 
 
-def _predict_alone(op: MeasuredOp, model: Model) -> Prediction:
+def _predict_alone(op: MeasuredOp, estimator: Estimator) -> Prediction:
     try:
         module = hlo.parse(op.text)
         instruction = module.entry.root
         if instruction.opcode in opcodes.REDUCES and instruction.operands:
             _add_reducer(instruction)
-            model.assumptions["A reduction whose body the profile lacks is taken to add."] = None
+            estimator.assumptions["A reduction whose body the profile lacks is taken to add."] = None
         elif _lacks_body(instruction):
             return Prediction(reason=_NO_BODY)
         module.is_scheduled = True
         hlo.verify(module)
     except HloError:
         return Prediction(reason=_NOT_WHOLE)
-    return model.run(module)[1](instruction.name)
+    return estimator.run(module)[1](instruction.name)
 
 
 def _lacks_body(instruction: hlo.Instruction) -> bool:

@@ -13,6 +13,7 @@ from hlotool.hlo.sources import SourceLocation
 from hlotool.tools.analyze.breakdowns.totals import source_text
 from hlotool.tools.diff.identity import Identity, largest_result
 from hlotool.tools.diff.matching import Group
+from hlotool.units import bytes_text
 
 SCHEMA = 1
 _TOTALS = ("step_seconds", "exposed_collective_seconds", "matmul_flops", "hbm_bytes", "peak_hbm_bytes")
@@ -123,7 +124,7 @@ _UNLIKE: tuple[tuple[str, Callable[[Estimate], str]], ...] = (
         lambda side: side.stage,
     ),
     ("The machines differ: {} and {}. All figures are for one device.", lambda side: str(side.machine)),
-    ("The scoped VMEM limits differ: {} and {} MiB.", lambda side: f"{side.machine.vmem_limit / 2**20:g}"),
+    ("The scoped VMEM limits differ: {} and {}.", lambda side: bytes_text(side.machine.vmem_limit, 6)),
 )
 
 

@@ -10,7 +10,7 @@ from hlotool.compiler.whole_reductions import cannot_scatter
 from hlotool.costmodel.cost import Transfer
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import opcodes
-from hlotool.machine.flags import SCATTER_OVER_SEVERAL_AXES
+from hlotool.machine.flags import asynchronous_flag
 from hlotool.tools.findings.slicing import VIEWS, Slicing, slicing_of
 from hlotool.tools.findings.step import Flaw, Step
 from hlotool.units import brief_bytes
@@ -90,7 +90,9 @@ def _scatter_remedy(step: Step, op: OpEstimate) -> str:
     if step.estimate.stage != "compiled" and not cannot_scatter(op.instruction, step.machine):
         return _SCATTER_THE_SUM
     # The compiler sees the slice, so a sharding constraint would tell it nothing new.
-    flag = f"set {SCATTER_OVER_SEVERAL_AXES}, " if step.machine.chip.sparsecore_collectives else ""
+    chip = step.machine.chip
+    offload = asynchronous_flag("reduce-scatter", "sparsecore", chip)
+    flag = f"set {offload}, " if chip.sparsecore_collectives else ""
     return (
         f"The compiler often doesn't join the two over several torus axes: {flag}shard over "
         "one axis, or call jax.lax.psum_scatter for each in turn. Then compile again to check."

@@ -12,7 +12,7 @@ from hlotool.costmodel.timeline import Timeline, play
 from hlotool.hlo import Instruction
 from hlotool.tools.analyze.matmuls import FP8, is_matmul, narrowed, operand_bits, quantising_bytes, work_of
 from hlotool.tools.analyze.modelling import cost_model
-from hlotool.tools.whatif.result import Alternative
+from hlotool.tools.whatif.result import Alternative, refusal
 from hlotool.tools.whatif.study import Study
 
 _NAME = "FP8 matmuls"
@@ -21,9 +21,7 @@ _NAME = "FP8 matmuls"
 def fp8(study: Study) -> Iterator[Alternative]:
     base, machine = study.base, study.machine
     if machine.chip.fp8_speedup <= 1:
-        yield Alternative(
-            axis="fp8", name=_NAME, refused=f"{machine.chip.name} is no faster in FP8 than in bf16"
-        )
+        yield refusal("fp8", _NAME, f"{machine.chip.name} is no faster in FP8 than in bf16")
         return
     study.progress("FP8")
     core = TensorCore(machine)
@@ -31,9 +29,7 @@ def fp8(study: Study) -> Iterator[Alternative]:
         op.instruction: cost for op in filter(is_matmul, base.ops) if (cost := _in_fp8(op, core, study))
     }
     if not faster:
-        yield Alternative(
-            axis="fp8", name=_NAME, refused="no matmul outside a kernel is left that would gain"
-        )
+        yield refusal("fp8", _NAME, "no matmul outside a kernel is left that would gain")
         return
     model, trips = cost_model(study.module, **study.options), _trip_counts(base.timeline)
     seconds = play(base.module.entry, machine, lambda i: faster.get(i) or model.op(i), trips.get).seconds
@@ -72,6 +68,7 @@ def _trip_counts(entry: Timeline) -> dict[Instruction, int]:
         for span in pending.pop().spans:
             if span.body:
                 trips[span.instruction] = span.repeats
-                pending += [span.body] * (span.body not in seen)
-                seen.add(span.body)
+                if span.body not in seen:
+                    pending.append(span.body)
+                    seen.add(span.body)
     return trips

@@ -11,7 +11,7 @@ from hlotool.machine.flags import asynchronous_flag, collective_flags, vmem_flag
 from hlotool.tools.analyze.fit import over_vmem_limit
 from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.opt import optimize
-from hlotool.tools.whatif.result import Alternative
+from hlotool.tools.whatif.result import Alternative, refusal
 from hlotool.tools.whatif.study import Study
 from hlotool.units import brief_bytes
 
@@ -32,7 +32,7 @@ def chips(study: Study, candidates: Sequence[Chip]) -> Iterator[Alternative]:
         try:
             result = _on_chip(study, chip)
         except HloError as error:
-            yield Alternative(axis="chips", name=chip.name, refused=error.message)
+            yield refusal("chips", chip.name, error.message)
             continue
         machine, notes = result.machine, []
         if machine.slices > study.machine.slices:
@@ -67,7 +67,7 @@ def vmem(study: Study) -> Iterator[Alternative]:
     limits = [limit for limit in vmem_limits(chip) if limit != study.machine.vmem_limit]
     if not limits:
         reason = f"the default already gives ops all {brief_bytes(chip.core_vmem_bytes)} that {chip.name} has"
-        yield Alternative(axis="vmem", name="a higher limit", refused=reason)
+        yield refusal("vmem", "a higher limit", reason)
     for limit in limits:
         study.progress(f"VMEM limit {brief_bytes(limit)}")
         yield study.row(
@@ -85,7 +85,7 @@ def collectives(study: Study) -> Iterator[Alternative]:
         op.cost.transfer.kind for op in study.base.ops if op.cost.transfer and op.cost.transfer.is_network
     }
     if not kinds:
-        yield Alternative(axis="collectives", name="any", refused="the step has no collectives")
+        yield refusal("collectives", "any", "the step has no collectives")
         return
     control = None
     if study.is_compiled and study.machine.collectives == "as-compiled":
@@ -97,12 +97,13 @@ def collectives(study: Study) -> Iterator[Alternative]:
         try:
             cost_model(study.module, **(study.options | {"collectives": mode}))
         except HloError as error:
-            yield Alternative(axis="collectives", name=name, refused=error.message)
+            yield refusal("collectives", name, error.message)
             continue
         study.progress(f"collectives {mode}")
         flags = collective_flags(mode, study.machine.chip)
-        if flags and mode != "blocking" and "all-to-all" in kinds:
-            flags += (str(asynchronous_flag("all-to-all", mode, study.machine.chip)),)
+        exchange = asynchronous_flag("all-to-all", mode, study.machine.chip)
+        if flags and exchange and mode != "blocking" and "all-to-all" in kinds:
+            flags += (exchange,)
         unsafe = mode == "fused" and not study.machine.chip.fuses_safely
         caveat = (
             (f"the newest libtpu allows it only on {chip_names(lambda c: c.fuses_safely)}",) if unsafe else ()

@@ -40,6 +40,10 @@ class Alternative:
     notes: tuple[str, ...] = ()
 
 
+def refusal(axis: str, name: str, reason: str) -> Alternative:
+    return Alternative(axis=axis, name=name, refused=reason)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TileAdvice:
     """The tiles that the model likes best. Where they are the present ones, it found none better."""

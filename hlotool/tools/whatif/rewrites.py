@@ -12,7 +12,7 @@ from hlotool.passes.registry import DEFAULT_PIPELINE
 from hlotool.rewrite.base import PassContext
 from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.opt import optimize
-from hlotool.tools.whatif.result import Alternative
+from hlotool.tools.whatif.result import Alternative, refusal
 from hlotool.tools.whatif.study import Study
 
 _LEAST_GAIN = 0.01
@@ -38,14 +38,14 @@ def passes(study: Study) -> Iterator[Alternative]:
             first = ["fusion(like_xla=true)"] if name == "schedule" and not study.is_compiled else []
             module = optimize(study.module, name and [*first, name], **study.options)
             if str(module) == before:
-                yield Alternative(axis="passes", name=title, refused="finds nothing that pays")
+                yield refusal("passes", title, "finds nothing that pays")
                 continue
             result = study.estimate(module)
             is_apart = study.is_compiled and not module.is_scheduled
             takes_apart |= is_apart
             control = taken_apart() if is_apart or (takes_apart and name is None) else None
         except HloError as error:
-            yield Alternative(axis="passes", name=title, refused=error.message)
+            yield refusal("passes", title, error.message)
             continue
         useful += result.step_seconds < (control or study.base).step_seconds * (1 - _LEAST_GAIN)
         needs = _needs(name)

@@ -15,7 +15,7 @@ from hlotool.hlo.limits import MAX_DEVICES
 from hlotool.hlo.shape import is_float
 from hlotool.hlo.sources import op_name
 from hlotool.machine.flags import OVERLAP_BETWEEN_SLICES
-from hlotool.tools.whatif.result import Alternative
+from hlotool.tools.whatif.result import Alternative, refusal
 from hlotool.tools.whatif.study import Study
 from hlotool.units import brief_bytes, counted
 
@@ -58,7 +58,7 @@ class Scaling:
             try:
                 seconds = self._seconds(count)
             except HloError as error:
-                yield Alternative(axis="slices", name=name, refused=error.message)
+                yield refusal("slices", name, error.message)
                 continue
             row = replace(
                 study.baseline,
