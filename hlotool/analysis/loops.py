@@ -28,7 +28,7 @@ class TripCounts:
 
     def __init__(self, module: Module) -> None:
         self._flow = ValueFlow(module)
-        self._unknown: set[Instruction] = set()
+        self._remembered: dict[Instruction, int | None] = {}
         self._unchanged: dict[Value, bool] = {}
         self._steps = self._operations = 0
 
@@ -37,15 +37,17 @@ class TripCounts:
         recorded = loop.backend_config.get("known_trip_count")
         if isinstance(recorded, dict) and re.fullmatch("[0-9]{1,19}", str(recorded.get("n", 0))):
             return int(recorded.get("n", 0))
-        if loop in self._unknown:
-            return None
-        # A count isn't remembered, since a pass may peel a trip off its loop.
+        if loop in self._remembered:
+            return self._remembered[loop]
         self._steps, self._operations, self._unchanged = 0, 0, {}
         try:
-            return self._count(loop)
+            trips = self._count(loop)
         except Unknown:
-            self._unknown.add(loop)
-            return None
+            trips = None
+        # A quick count is made anew each time, so that it follows a pass's edits.
+        if trips is None or self._operations > _MOST_STEPS:
+            self._remembered[loop] = trips
+        return trips
 
     def _count(self, loop: Instruction) -> int:
         def first(paths: Iterable[_Path]) -> _State:

@@ -216,3 +216,8 @@ def test_an_inner_loop_may_advance_the_counter():
     inner = loop(0, "LT", 0, 1).split("ENTRY")[0].replace("cond", "cond2").replace("body", "body2")
     update = "get-tuple-element(while(tuple(i, add(i, step))), condition=cond2, body=body2), index=0"
     assert trips(loop(0, "LT", 20, 3, update=update).replace("HloModule m\n", inner)) == 7
+
+
+def test_any_test_of_even_counters_may_be_long():
+    either = "k = s32[] constant(4) a = compare(i, n), direction=LT b = compare(i, k), direction=LE"
+    assert trips(loop(0, "LT", 10**9, 1).replace(TEST, f"{either} ROOT t = pred[] or(a, b)")) == 10**9
