@@ -12,6 +12,7 @@ import click
 from hlotool.cli.options import dump_argument, model_options, module_option
 from hlotool.cli.output import output_option, say, write_result
 from hlotool.hlo import Module
+from hlotool.hlo.stages import other_backend
 from hlotool.inputs.loading import load
 
 
@@ -52,6 +53,8 @@ def command(
     for note in module.notes:
         say(f"note: {note}")
     if passes != ("none",):
+        if backend := other_backend(module):
+            say(f"note: It was compiled for a {backend}, whose types and rewrites stay, so gains mislead.")
         from hlotool.passes.cleanup.compilable import obstacle_to_compiling
         from hlotool.report.optimization import optimization_text
         from hlotool.tools.opt import run_passes

@@ -16,7 +16,6 @@ from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.passes.cleanup.inlining import inline_calls
 from hlotool.passes.cleanup.synchronous import make_synchronous
 from hlotool.passes.cleanup.unfuse import unfuse
-from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.sweep import sweep
 
 _ONLY_MOVES = (opcodes.MOVES | opcodes.COLLECTIVE | {"select"}) - opcodes.REDUCES - {"bitcast"}
@@ -24,8 +23,12 @@ _COMPUTES = opcodes.ELEMENTWISE | opcodes.MATMUL | opcodes.REDUCES | opcodes.UPD
 _CONVOLUTION_ATTRIBUTES = ("window", "dim_labels", "feature_group_count", "batch_group_count")
 
 
-def run(module: Module, context: PassContext) -> list[str]:
+def undone(module: Module) -> tuple[Module, list[str]]:
+    """The module itself unless it was compiled for a CPU or GPU. For timing only: types and sums change."""
     backend = stages.other_backend(module)
+    if not backend:
+        return module, []
+    module = module.copy()
     make_synchronous(module)
     unfuse(module)
     inline_calls(module)
@@ -35,11 +38,10 @@ def run(module: Module, context: PassContext) -> list[str]:
         sweep(computation, _uncombined)
         narrowed += sweep(computation, _in_bf16) if backend == "CPU" else 0
     remove_dead_code(module)
-    return [
+    return module, [
         f"The module was compiled for a {backend}, so hlotool undid that compiler's fusions, layouts and "
         f"schedule{', and its widening of bf16 to f32 where that shows' if narrowed else ''}. Its other "
-        "rewrites stay, and peak HBM can be far off: `hlotool dump` or the before_optimizations stage "
-        "is a truer input."
+        "rewrites stay: `hlotool dump` or the before_optimizations stage is a truer input."
     ]
 
 

@@ -14,10 +14,10 @@ from hlotool.compiler import (
     fusion,
     narrowing,
     offloading,
-    other_backends,
     scheduling,
     whole_reductions,
 )
+from hlotool.compiler.other_backends import undone
 from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module, opcodes
@@ -32,7 +32,7 @@ class Stage:
     """Whether it is still to come for a module that hlotool scheduled, since no rewrite may do it."""
 
 
-# `partitioning` comes before them all. It makes a new module, and is the only one that `opt` needs too.
+# `partitioning` and `other_backends` come before them all, and make new modules. `opt` needs only the first.
 STAGES = (
     Stage(cleanup.run),
     Stage(whole_reductions.run, after_opt=True),
@@ -53,12 +53,12 @@ def predict(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
     """The module to time, and sentences on what was assumed. The argument is left as it is."""
     result, assumed = partitioned(module)
     stages: list[Stage] = []
-    backend = other_backend(result)
-    if backend and as_is:
+    if not as_is:
+        result, undoing = undone(result)
+        assumed += undoing
+    elif backend := other_backend(result):
         assumed.append(f"The module was compiled for a {backend}, and is timed as that compiler left it.")
-    elif backend:
-        stages += (Stage(other_backends.run), *STAGES)
-    elif not as_is and not result.is_scheduled:
+    if not as_is and not result.is_scheduled:
         stages += STAGES
         assumed.append(_NOT_COMPILED)
     elif not as_is and "scheduler" in result.hints:

@@ -37,10 +37,5 @@ def read_message(name: str, data: bytes) -> Any | None:
 
 
 def is_whole_proto(data: bytes) -> bool:
-    from google.protobuf import empty_pb2, message
-
-    try:
-        empty_pb2.Empty.FromString(data)
-    except message.DecodeError:
-        return False
-    return True
+    """A message with only numbers in it skips every nested one unread."""
+    return read_message("google.protobuf.Duration", data) is not None

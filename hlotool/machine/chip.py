@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import tomllib
@@ -179,10 +180,11 @@ def _chip(figures: dict[str, Any], path: Path) -> Chip:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        data = path.read_bytes()
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except (OSError, ValueError) as error:
         raise HloError(
-            f"the chip file can't be read: {error}", hint="A chip file is TOML in UTF-8.", source=str(path)
+            f"the chip file can't be read: {error}", hint="A chip file is TOML.", source=str(path)
         ) from None
 
 
@@ -191,7 +193,7 @@ def _figures(path: Path, is_common: bool = False) -> dict[str, Any]:
     if entries.pop("format", None) != FORMAT:
         raise HloError(
             f"this version of hlotool reads chip files of format {FORMAT}",
-            hint=f"Start the file with format = {FORMAT}. If it is newer than that, upgrade hlotool.",
+            hint=f"Start the file with format = {FORMAT}, unquoted. If it is newer, upgrade hlotool.",
             source=str(path),
         )
     base = entries.pop("base", "common")

@@ -47,3 +47,12 @@ def test_modules_for_a_tpu_are_not_mistaken(samples):
     scheduled = hlotool.optimize(hlotool.load(samples / "dumps/mlp.small.hlo"), "fusion,schedule")
     scheduled.hints.clear()
     assert scheduled.is_scheduled and other_backend(scheduled) is None
+
+
+def test_whatif_varies_the_undone_module(faults):
+    result = hlotool.whatif(hlotool.load(faults / "scan16.cpu.hlo"), axes="collectives", chip="v5p")
+    assert result.alternatives and not any(row.retimed for row in result.alternatives)
+
+
+def test_opt_says_that_the_compilers_work_stays(cli, faults):
+    assert "compiled for a CPU" in cli("opt", faults / "scan16.cpu.hlo", "--passes", "dce").stderr

@@ -111,3 +111,8 @@ def test_a_decompression_bomb(monkeypatch):
     monkeypatch.setattr(raw, "EXPANSION_GRACE_BYTES", 1 << 20)
     with pytest.raises(hlotool.HloError, match="over 500 times its size"):
         hlotool.parse(gzip.compress(b" " * (8 << 20)))
+
+
+def test_a_chip_file_as_powershell_saves_it(tmp_path):
+    (tmp_path / "chip.toml").write_text('format = 1\r\nbase = "v5e"\r\nhbm_bytes = 5000\r\n', "utf-16")
+    assert hlotool.estimate(hlotool.parse(TEXT), chip=tmp_path / "chip.toml").machine.chip.hbm_bytes == 5000

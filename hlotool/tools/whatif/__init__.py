@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Unpack
 
+from hlotool.compiler.other_backends import undone
 from hlotool.compiler.partitioning import partitioned
 from hlotool.hlo import HloError, Module, verify
 from hlotool.machine.chip import CHIP_NAMES, Chip, load_chip
@@ -56,6 +57,8 @@ def whatif(
     progress("baseline")
     verify(module)
     ready, notes = partitioned(module)
+    ready, undoing = undone(ready)
+    notes += undoing
     study = Study(ready, options, named_prices, progress)
     scaling = Scaling(study, gradient_bytes) if "slices" in chosen else None
     rows: dict[str, Iterator[Alternative]] = {
