@@ -10,10 +10,11 @@ from operator import attrgetter
 from typing import Any
 
 from hlotool.hlo.errors import HloError
-from hlotool.inputs import converted, schemas, xplane
+from hlotool.inputs import converted, xplane
 from hlotool.inputs.choice import Candidate, Dump
 from hlotool.inputs.events import Profile
 from hlotool.inputs.raw import FORMS_HINT
+from hlotool.xla import schemas
 
 # The messages that XLA writes, and where each has its module.
 _MODULE_IN: dict[str, Callable[[Any], Any]] = {

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from hlotool.inputs import events, schemas
+from hlotool.inputs import events
 from hlotool.inputs.events import Core, Event, Profile
 from hlotool.inputs.machine import chip_of_device_type
+from hlotool.xla import schemas
 
 
 def read_xplane(data: bytes, source: str, *, with_events: bool = True) -> Profile | None:

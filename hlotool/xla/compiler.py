@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hlotool.hlo.errors import HloError
+from hlotool.xla.convert import printed, text_to_proto
 from hlotool.xla.environment import protect_process
 from hlotool.xla.program import Program
 from hlotool.xla.target import Target
@@ -17,7 +18,7 @@ from jax._src import compiler  # noqa: E402
 from jax._src.interpreters import mlir  # noqa: E402
 from jax._src.lib.mlir import ir  # noqa: E402
 from jax.experimental import mesh_utils, topologies  # noqa: E402
-from jaxlib import _hlo, _jax, xla_client  # noqa: E402
+from jaxlib import _jax, xla_client  # noqa: E402
 
 _PLACEMENT = "annotate_device_placement"
 # The CPU has one memory, so its compiler forgets what a program offloads to the host.
@@ -28,7 +29,7 @@ def lowered_text(program: Program) -> str:
     computation = _jax.mlir.mlir_module_to_xla_computation(
         program.stablehlo, use_tuple_args=program.tupled_arguments
     )
-    return _print(computation.get_hlo_module())
+    return printed(computation.get_hlo_module())
 
 
 def compile_for_cpu(program: Program, options: dict[str, Any]) -> None:
@@ -41,18 +42,15 @@ def compile_for_cpu(program: Program, options: dict[str, Any]) -> None:
 
 def compile_for_tpu(program: Program, options: dict[str, Any], target: Target) -> str:
     executable = _compile(program, _assign(program, tpu_devices(target)), options)
-    return _print(executable.hlo_modules()[0])
+    return printed(executable.hlo_modules()[0])
 
 
 def partition_text(text: str, devices: int, shardy: bool, options: dict[str, Any]) -> None:
     """Like `compile_for_cpu`, from HLO text. XLA's clients take only StableHLO."""
-    module = _hlo.hlo_module_from_text(text)
-    stablehlo = _jax.mlir.hlo_to_stablehlo(module.as_serialized_hlo_module_proto())
+    stablehlo = _jax.mlir.hlo_to_stablehlo(text_to_proto(text))
     # An argument or result that has a sharding keeps it, whatever these say.
     free = (True,)
-    compile_for_cpu(
-        Program(module.name, stablehlo, devices, shardy, free_inputs=free, free_outputs=free), options
-    )
+    compile_for_cpu(Program("main", stablehlo, devices, shardy, free_inputs=free, free_outputs=free), options)
 
 
 def tpu_devices(target: Target) -> list[Any]:
@@ -113,11 +111,3 @@ def _rename_placement(operation: Any) -> Any:
         attributes["call_target_name"] = ir.StringAttr.get("MoveToHost" if to_host else "MoveToDevice")
         attributes["has_side_effect"] = ir.BoolAttr.get(False)
     return ir.WalkResult.ADVANCE
-
-
-def _print(module: Any) -> str:
-    options = _hlo.HloPrintOptions()
-    options.print_large_constants = True
-    options.print_operand_shape = False
-    text: str = module.to_string(options)
-    return text

@@ -1,23 +1,42 @@
-"""Has jaxlib print a proto or StableHLO as HLO text. XLA may abort, so call these through `worker`."""
+"""Between HLO text, protos and StableHLO, by jaxlib. XLA may abort on bad input, so use a `worker`."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from jaxlib import _hlo, _jax
+from jaxlib import _hlo, _jax, version
+
+from hlotool.hlo.errors import HloError
+
+_UNKNOWN_WORD = re.compile(r'(?:unexpected|Unknown) (attribute|opcode):? "?([\w-]+)')
+
+
+def text_to_proto(text: str) -> bytes:
+    try:
+        return bytes(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
+    except _jax.JaxRuntimeError as error:
+        if unknown := _UNKNOWN_WORD.search(str(error)):
+            raise HloError(
+                f"jaxlib {version.__version__} doesn't know the {unknown[1]} `{unknown[2]}`, so the module "
+                "is probably from a newer JAX: upgrade to the version that wrote it",
+                hint="pip install --upgrade jax jaxlib (the newest may need a newer Python). "
+                "A partitioned or compiled dump can be analyzed without that.",
+            ) from error
+        raise
 
 
 def proto_to_text(module_proto: bytes) -> str:
-    return _printed(_hlo.HloModule.from_serialized_hlo_module_proto(module_proto))
+    return printed(_hlo.HloModule.from_serialized_hlo_module_proto(module_proto))
 
 
 def stablehlo_to_text(program: str | bytes) -> str:
     """Takes MLIR text, bytecode, or a portable artifact."""
     computation = _jax.mlir.mlir_module_to_xla_computation(program, use_tuple_args=False, return_tuple=False)
-    return _printed(computation.as_hlo_module())
+    return printed(computation.as_hlo_module())
 
 
-def _printed(module: Any) -> str:
+def printed(module: Any) -> str:
     options = _hlo.HloPrintOptions()
     options.print_large_constants = True
     return str(module.to_string(options))

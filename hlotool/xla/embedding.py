@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hlotool.hlo import Module
+from hlotool.xla.convert import text_to_proto
 from hlotool.xla.dtypes import numpy_dtype
 from hlotool.xla.environment import protect_process
 
@@ -18,7 +19,7 @@ from jax._src.lib.mlir import ir  # noqa: E402
 from jax._src.lib.mlir.dialects import func  # noqa: E402
 from jax.extend.core import Primitive  # noqa: E402
 from jax.interpreters import mlir  # noqa: E402
-from jaxlib import _hlo, _jax  # noqa: E402
+from jaxlib import _jax  # noqa: E402
 
 _RAGGED_ATTRIBUTES = ("precision_config", "ragged_dot_dimension_numbers")
 
@@ -36,10 +37,9 @@ class Embedded:
 
 def embed(module: Module) -> Embedded:
     """`module` must be `portable`."""
-    proto = _hlo.hlo_module_from_text(str(module)).as_serialized_hlo_module_proto()
     leaves = module.entry.root.shape.leaves()
     results = tuple(jax.core.ShapedArray(leaf.dims, numpy_dtype(leaf.dtype)) for leaf in leaves)
-    return Embedded(module.name, _jax.mlir.hlo_to_stablehlo(proto), results)
+    return Embedded(module.name, _jax.mlir.hlo_to_stablehlo(text_to_proto(str(module))), results)
 
 
 def _lower(context: Any, *operands: Any, module: Embedded) -> Sequence[Any]:

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
 from hlotool.hlo import Module, parse
-from hlotool.xla.convert import proto_to_text
+from hlotool.xla import schemas
+from hlotool.xla.convert import proto_to_text, text_to_proto
 from hlotool.xla.environment import protect_process
 
 protect_process()
@@ -25,7 +24,7 @@ from jaxlib import _hlo, _jax  # noqa: E402
 
 _COMPILED_EVENT = "/jax/core/compile/backend_compile_duration"
 # Fields of HloModuleProto that HLO text has no place for. Without the shardings JAX can't read the results.
-_NOT_IN_TEXT = {"cross_program_prefetches": 10, "spmd_output_sharding": 12, "spmd_parameters_shardings": 14}
+_NOT_IN_TEXT = ("cross_program_prefetches", "spmd_output_sharding", "spmd_parameters_shardings")
 
 
 @dataclass
@@ -49,7 +48,7 @@ class Hook:
             self._called.add(_letters(name))
             try:
                 after = self.rewrite(parse(proto_to_text(proto), name), platform)
-                return None if after is None else _proto(after) + _not_in_text(proto)
+                return None if after is None else text_to_proto(str(after)) + _not_in_text(proto)
             except BaseException as error:
                 self.failure = self.failure or error
                 raise
@@ -120,20 +119,11 @@ def _without_caches() -> Iterator[None]:
         forget(use_persistent_cache=was_used)
 
 
-def _proto(module: Module) -> bytes:
-    return bytes(_hlo.hlo_module_from_text(str(module)).as_serialized_hlo_module_proto())
-
-
 def _not_in_text(proto: bytes) -> bytes:
     """The part of a module that printing loses. Appended to a module's bytes, it joins that module."""
-    schema = descriptor_pb2.FileDescriptorProto(name="unprinted.proto")
-    fields = schema.message_type.add(name="Unprinted").field
-    for name, number in _NOT_IN_TEXT.items():
-        fields.add(name=name, number=number, type="TYPE_BYTES", label="LABEL_REPEATED")
-    classes = message_factory.GetMessages([schema], descriptor_pool.DescriptorPool())
-    unprinted = classes["Unprinted"].FromString(proto)
-    unprinted.DiscardUnknownFields()
-    return unprinted.SerializeToString()
+    module = schemas.new_message("xla.HloModuleProto").FromString(proto)
+    kept = {field.name: value for field, value in module.ListFields() if field.name in _NOT_IN_TEXT}
+    return bytes(type(module)(**kept).SerializeToString())
 
 
 def _letters(name: str) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from hlotool.xla.stages import watch_partitioner
-from hlotool.xla.worker import run_in_child
+from hlotool.xla.stages import PartitionerWatch
 
 _HOW_TO_DUMP = (
-    "Dump it partitioned instead: `hlotool dump SCRIPT.py --stage partitioned`, or run the job with "
+    "If a newer JAX wrote it, upgrade jax and jaxlib. "
+    "Or dump it partitioned: `hlotool dump SCRIPT.py --stage partitioned`, or run the job with "
     "XLA_FLAGS='--xla_dump_to=DIR --xla_dump_hlo_pass_re=spmd.*' and give hlotool the file that is named "
     "*after_*spmd-partitioning*. The compiled module, jit(f).lower(...).compile().as_text(), works too."
 )
@@ -37,16 +37,15 @@ def partition(text: str, devices: int, *, timeout: float | None = 600) -> str:
         text = _RESULT_SHARDING.sub(r"\1", text)
     if shardy:  # a partly manual shard_map has these as well
         text = _OLD_STYLE_CONSTRAINT.sub(r"\1", text)
-    with watch_partitioner(devices) as watch:
-        run_in_child(
-            "hlotool.xla.compiler:partition_text",
+    with PartitionerWatch(devices) as watch:
+        text = watch.run(
+            "partition_text",
             text,
             devices,
             shardy or named_axes,
             watch.options | {"xla_enable_hlo_sharding_v3": named_axes},
             doing=f"partitioning the module for {devices} devices",
-            until=watch.poll,
             timeout=timeout,
             hint=_HOW_TO_DUMP,
         )
-        return _PLACEHOLDER_AFTERWARDS.sub("constant({...})", watch.result())
+    return _PLACEHOLDER_AFTERWARDS.sub("constant({...})", text)

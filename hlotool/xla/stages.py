@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from hlotool.hlo.errors import HloError
+from hlotool.xla import schemas
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
 from hlotool.xla.target import Target
@@ -38,22 +38,21 @@ def partitioned_text(
 
     Compiler options reach only the TPU's: the CPU compiler refuses flags that it doesn't know.
     """
-    with watch_partitioner(program.devices) as watch:
+    with PartitionerWatch(program.devices) as watch:
         if tpu is None or program.devices == 1:  # the TPU compiler doesn't partition for one device
-            call: tuple[Any, ...] = (f"{_COMPILER}:compile_for_cpu", program, watch.options)
+            call: tuple[Any, ...] = ("compile_for_cpu", program, watch.options)
         else:
             require_libtpu("the TPU's partitioner")
             flags = program.compiler_options | dict(options or {})
-            call = (f"{_COMPILER}:compile_for_tpu", program, flags | watch.options, tpu)
-        run_in_child(
+            call = ("compile_for_tpu", program, flags | watch.options, tpu)
+        text: str = watch.run(
             *call,
             doing=f"partitioning {program.name}",
-            until=watch.poll,
             timeout=timeout,
             environment=_libtpu_flags(program),
             on_output=on_output,
         )
-        return watch.result()
+        return text
 
 
 def partitioned_text_in_worker(
@@ -63,11 +62,11 @@ def partitioned_text_in_worker(
     if sys.platform == "linux" and options.get("tpu") is None:
         from hlotool.xla.compiler import compile_for_cpu
 
-        with watch_partitioner(program.devices) as watch:
+        with PartitionerWatch(program.devices) as watch:
             log = run_in_fork(functools.partial(compile_for_cpu, program, watch.options), until=watch.poll)
             if text := watch.poll():
                 on_output("\n".join(log))
-                return text
+                return str(text)
     # After a fork that failed, this says why.
     return partitioned_text(program, *args, on_output=on_output, **options)
 
@@ -96,50 +95,61 @@ def _libtpu_flags(program: Program) -> dict[str, str]:
 class PartitionerWatch:
     """Waits for XLA to dump the partitioned module, which it does long before a compile ends.
 
-    XLA hands it to no callback, so its folder has to be watched.
+    XLA hands it to no callback, so its folder has to be watched. The result is text, or a module's proto.
     """
 
-    def __init__(self, folder: Path, devices: int) -> None:
-        self._folder = folder
+    def __init__(self, devices: int, *, as_proto: bool = False) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="hlotool-")
         # One CPU device has no partitioner, but a pipeline that removes the shardings.
         self._alone = devices == 1
-        self._text: str | None = None
+        self._as_proto = as_proto
+        self._module: Any = None
         self.options = {
-            "xla_dump_to": str(folder),
+            "xla_dump_to": self._folder.name,
             "xla_dump_hlo_pass_re": ".*" if self._alone else ".*spmd-partitioning",
             "xla_dump_hlo_module_re": ".*",
-            "xla_dump_hlo_as_text": True,
+            "xla_dump_hlo_as_proto" if as_proto else "xla_dump_hlo_as_text": True,
             "xla_dump_large_constants": True,
         }
 
-    def poll(self) -> str | None:
-        if self._text is None and (path := self._find()):
-            text = path.read_text(errors="surrogateescape")
-            self._text = text if _is_whole(text) else None
-        return self._text
+    def __enter__(self) -> PartitionerWatch:
+        return self
 
-    def result(self) -> str:
-        if self._text is None:
+    def __exit__(self, *error: object) -> None:
+        self._folder.cleanup()
+
+    def poll(self) -> Any:
+        """None while XLA has not written all of it."""
+        if self._module is None and (path := self._find()):
+            self._module = _whole_proto(path) if self._as_proto else _whole_text(path)
+        return self._module
+
+    def run(self, function: str, *args: Any, **options: Any) -> Any:
+        """Compiles in a child, which is stopped once the partitioner is done. `args` hold our `options`."""
+        run_in_child(f"{_COMPILER}:{function}", *args, until=self.poll, **options)
+        if self._module is None:
             raise HloError(
                 "XLA compiled the module without dumping what its partitioner made",
                 hint="Dump the lowered or the compiled stage, and please report your version of jaxlib.",
             )
-        return self._text
+        return self._module
 
     def _find(self) -> Path | None:
+        dumps = sorted(
+            Path(self._folder.name).glob(f"*.after_*.before_*.{'pb' if self._as_proto else 'txt'}")
+        )
         if not self._alone:
-            return min(self._folder.glob("*.after_*spmd-partitioning.before_*.txt"), default=None)
-        dumps = sorted(self._folder.glob("*.after_*.before_*.txt"))
+            return next((path for path in dumps if "spmd-partitioning.before_" in path.name), None)
         removal = [path for path in dumps if ".sharding-removal." in path.name]
         return removal[-1] if removal and removal[-1] != dumps[-1] else None
 
 
-@contextlib.contextmanager
-def watch_partitioner(devices: int) -> Iterator[PartitionerWatch]:
-    with tempfile.TemporaryDirectory(prefix="hlotool-") as folder:
-        yield PartitionerWatch(Path(folder), devices)
+def _whole_text(path: Path) -> str | None:
+    """The entry computation comes last."""
+    text = path.read_text(errors="surrogateescape")
+    return text if "\nENTRY " in text and text.rstrip().endswith("\n}") else None
 
 
-def _is_whole(text: str) -> bool:
-    """XLA may still be writing the file. The entry computation comes last."""
-    return "\nENTRY " in text and text.rstrip().endswith("\n}")
+def _whole_proto(path: Path) -> bytes | None:
+    dump = schemas.read_message("xla.HloProto", path.read_bytes())
+    return dump.hlo_module.SerializeToString() if dump and dump.HasField("hlo_module") else None

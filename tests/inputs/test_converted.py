@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlotool
-from hlotool.inputs import schemas
+from hlotool.xla import schemas
 
 TPU_STAGE = "dump_tpu/module_0000.jit_tiny.cl_933746096.after_codegen"
 

@@ -90,3 +90,16 @@ def test_a_partly_manual_shard_map():
     x = jax.ShapeDtypeStruct((8, 4), "float32", sharding=jax.NamedSharding(mesh, rows))
     text = jax.jit(double).trace(x).lower(lowering_platforms=("cpu",)).as_text("hlo")
     assert re.search(r"f32\[4,4\]\S* multiply", partition(text, 4))
+
+
+@pytest.mark.parametrize(
+    ("root", "unknown"),
+    [
+        ("pred[8] compare(x, x), direction=LT, next_year=TOTAL", "attribute `next_year`"),
+        ("f32[8] exp-next-year(x)", "opcode `exp-next-year`"),
+    ],
+)
+def test_a_newer_jaxs_module_asks_for_an_upgrade(root, unknown):
+    text = f"ENTRY e {{ x = f32[8] parameter(0), sharding={{devices=[4]<=[4]}} ROOT y = {root} }}"
+    with pytest.raises(HloError, match=f"doesn't know the {unknown}.*newer JAX: upgrade"):
+        partition(text, 4)

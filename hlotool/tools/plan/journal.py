@@ -74,7 +74,7 @@ class Journal:
         try:
             with self._path.open("ab", buffering=0) as file:
                 # The newline comes first, so that a torn line can't spoil the next.
-                file.write(b"\n" * bool(file.tell()) + json.dumps(value).encode())
+                file.write((b"\n" if file.tell() else b"") + json.dumps(value).encode())
                 os.fsync(file.fileno())
         except OSError as error:
             raise self._unusable(error) from error

@@ -127,7 +127,8 @@ def _entry(candidate: Candidate, trial: Trial, machine: Machine) -> Entry:
         need, has = trial.figures.peak_hbm_bytes / 2**30, machine.hbm_bytes / 2**30
         status, reason = "too-large", f"needs {need:,.1f} GiB of HBM, and has {has:,.1f}"
     if count := trial.figures and trial.figures.replicated_arrays:
-        warning = f"XLA replicates {count} array{'s' * (count > 1)} to reshard: add sharding constraints"
+        arrays = "1 array" if count == 1 else f"{count} arrays"
+        warning = f"XLA replicates {arrays} to reshard: add sharding constraints"
         reason = f"{reason}; {warning}" if reason else warning
     return Entry(
         candidate=candidate, status=status, reason=reason, tokens=trial.tokens, figures=trial.figures

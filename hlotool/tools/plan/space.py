@@ -37,7 +37,8 @@ class Candidate:
     def _mark(self, axis: str) -> str:
         if sum(size > 1 for size in self.mesh.values()) == 1:
             return ""
-        return "(dcn)" * (axis in self.across_slices) + "(chip)" * (axis == self.on_chip)
+        mark = "(dcn)" if axis in self.across_slices else ""
+        return f"{mark}(chip)" if axis == self.on_chip else mark
 
     def placed_on(self, machine: Machine) -> Machine:
         return replace(
@@ -103,7 +104,8 @@ def candidates(
 def _divisions(devices: int, allowed: list[tuple[int, ...] | None], most: int) -> Iterator[tuple[int, ...]]:
     """The sizes that multiply to `devices`, of which at most `most` are above 1."""
     if not allowed:
-        yield from [()] * (devices == 1)
+        if devices == 1:
+            yield ()
         return
     for size in allowed[0] or range(devices, 0, -1):
         if devices % size == 0 and (size == 1 or most > 0):

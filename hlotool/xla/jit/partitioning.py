@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from hlotool.hlo import HloError, Module, parse
 from hlotool.xla.convert import proto_to_text
 from hlotool.xla.environment import protect_process
 from hlotool.xla.program import Program
-from hlotool.xla.stages import partitioned_text
-from hlotool.xla.worker import run_in_child
+from hlotool.xla.stages import PartitionerWatch, partitioned_text
 
 protect_process()
 
@@ -32,25 +29,10 @@ def partition(program: Program, mesh: Any) -> Partitioned:
     program = replace(program, tupled_arguments=False)
     if program.devices == 1:
         return Partitioned(parse(partitioned_text(program), program.name))
-    with tempfile.TemporaryDirectory(prefix="hlotool-") as folder:
-        # Only the proto says how the results are sharded.
-        options = {
-            "xla_dump_to": folder,
-            "xla_dump_hlo_pass_re": ".*spmd-partitioning",
-            "xla_dump_hlo_module_re": ".*",
-            "xla_dump_hlo_as_proto": True,
-        }
-        proto = run_in_child(
-            "hlotool.xla.compiler:compile_for_cpu",
-            program,
-            options,
-            doing=f"partitioning {program.name}",
-            devices=program.devices,
-            until=lambda: _dumped_module(Path(folder)),
-            timeout=None,
-        )
-    if proto is None:
-        raise HloError(f"XLA compiled {program.name} without dumping what its partitioner made")
+    # Only the proto says how the results are sharded.
+    with PartitionerWatch(program.devices, as_proto=True) as watch:
+        doing = f"partitioning {program.name}"
+        proto = watch.run("compile_for_cpu", program, watch.options, doing=doing, timeout=None)
     native = _hlo.HloModule.from_serialized_hlo_module_proto(proto)
     module = parse(proto_to_text(proto), program.name)
     # The proto doesn't count the devices, and a module with no sharded argument may not show them.
@@ -64,18 +46,6 @@ def partition(program: Program, mesh: Any) -> Partitioned:
     count = len(list(module.entry.root.shape.leaves()))
     # A tuple whose elements are all sharded alike may have one sharding.
     return Partitioned(module, tuple(arguments), tuple(results * count if len(results) == 1 else results))
-
-
-def _dumped_module(folder: Path) -> bytes | None:
-    """The first field of the HloProto, once XLA has written all of it."""
-    for path in sorted(folder.glob("*.after_*spmd-partitioning.before_*.pb")):
-        data, size = path.read_bytes(), 0
-        for index, byte in enumerate(data[1:11]):
-            size |= (byte & 0x7F) << (7 * index)
-            if byte < 0x80:
-                module = data[index + 2 : index + 2 + size]
-                return module if len(module) == size else None
-    return None
 
 
 def _leaves(proto: Any) -> list[Any]:

@@ -9,25 +9,21 @@ import inspect
 import math
 import numbers
 import pickle
-import sys
 import traceback
-import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import source_info_util
 from jax.experimental import mesh_utils
 
 from hlotool.hlo.errors import HloError
 from hlotool.xla.lowering import program_of
 from hlotool.xla.planning.reads import watch_reads
 from hlotool.xla.planning.source import Label, Menu, Source, Traced, read_axes, read_choices
-from hlotool.xla.script.disguise import disguise_devices
-from hlotool.xla.script.recorder import Recorder, StopScript
-from hlotool.xla.script.runner import Watch
+from hlotool.xla.script.recorder import StopScript
+from hlotool.xla.script.runner import run_as_module, stand_in_for
 from hlotool.xla.target import Target
 
 _CONTRACT = "`build(mesh, **choices)` returns the step, a tuple of its arguments, and the tokens in a step."
@@ -56,7 +52,7 @@ def trace(
     labels: Mapping[str, Label],
 ) -> Traced:
     user, devices = _load(source, target), _arranged(target, slice_mesh)
-    user.watch.notes.clear()
+    user.guard.notes.clear()
     whole = jax.sharding.Mesh(
         devices.reshape(tuple(mesh.values())), tuple(mesh), (jax.sharding.AxisType.Auto,) * len(mesh)
     )
@@ -79,27 +75,14 @@ def trace(
     settings = dataclasses.replace(program, stablehlo=b"")
     text = computation.stablehlo().operation.get_asm(enable_debug_info=False)
     digest = hashlib.sha256(f"{settings}{text}".encode()).hexdigest()
-    return Traced(dict(user.reads), None, program, digest, tokens, tuple(user.watch.notes))
+    return Traced(dict(user.reads), None, program, digest, tokens, tuple(user.guard.notes))
 
 
-class _Recorder(Recorder):
-    """Keeps large arrays from being allocated. Each candidate starts with the same allowance."""
-
-    def forget(self) -> None:
-        self.recordings.clear()
-        self._computations.clear()
-        self._real_bytes = self._repeats = 0
-
-
-class _User:
+class _UsersCode:
     """The user's code, loaded on stand-ins for the target's devices."""
 
     def __init__(self, source: Source, target: Target) -> None:
-        source_info_util.register_exclusion("<string>")  # the line that started this process
-        disguise_devices(target)
-        self.recorder = _Recorder()
-        self.recorder.install()
-        self.watch = Watch(self.recorder.recordings)
+        self.recorder, self.guard = stand_in_for(target)
         self.reads = watch_reads()
         try:
             self.names = _run(source) if source.script else {"build": pickle.loads(source.text)}
@@ -114,25 +97,19 @@ class _User:
             self.choices[name] = self.choices.get(name, {}) | values
 
 
-_load = functools.cache(_User)
+_load = functools.cache(_UsersCode)
 
 
 def _run(source: Source) -> dict[str, Any]:
     """As an import would, so that `if __name__ == "__main__"` keeps the training loop from starting."""
-    path = Path(source.script or "")
-    sys.argv = [str(path), *source.args]
-    sys.path.insert(0, str(path.resolve().parent))
-    module = sys.modules["__plan__"] = types.ModuleType("__plan__")
-    module.__file__ = str(path)
     try:
-        exec(compile(source.text, path, "exec", dont_inherit=True), vars(module))
+        return run_as_module("__plan__", Path(source.script or ""), source.text, source.args)
     except (Exception, SystemExit, StopScript) as error:
         raise HloError(
             f"the script failed to load: {_located(error, source.script)}",
             source=source.script,
             hint='Its own arguments go after `--`, and its training loop under `if __name__ == "__main__":`.',
         ) from None
-    return vars(module)
 
 
 def _arranged(target: Target, slice_mesh: tuple[int, ...]) -> Any:
@@ -146,7 +123,7 @@ def _arranged(target: Target, slice_mesh: tuple[int, ...]) -> Any:
     )
 
 
-def _lower(user: _User, mesh: Any, labels: Mapping[str, Label]) -> tuple[Any, float]:
+def _lower(user: _UsersCode, mesh: Any, labels: Mapping[str, Label]) -> tuple[Any, float]:
     values = {name: user.choices.get(name, {}).get(label, label) for name, label in labels.items()}
     with jax.set_mesh(mesh):
         built = user.build(mesh, **values)

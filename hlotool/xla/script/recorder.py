@@ -74,6 +74,12 @@ class Recorder:
             for owner in owners:
                 setattr(owner, name, wrapped)
 
+    def forget(self) -> None:
+        """What comes next starts with the whole allowance of real data."""
+        self.recordings.clear()
+        self._computations.clear()
+        self._real_bytes = self._repeats = 0
+
     def _jit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """jax.numpy is jitted too. This tells `jax.jit(jnp.dot)` from a plain call of `jnp.dot`."""
         if args:

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 import types
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,35 +32,41 @@ _LISTED = 20
 def run_script(
     script: Path, source: bytes, arguments: list[str], target: Target, choice: str | None
 ) -> Capture:
-    source_info_util.register_exclusion("<string>")  # the line that started this process
-    disguise_devices(target)
-    recorder = Recorder()
-    recorder.install()
-    watch = Watch(recorder.recordings)
+    recorder, guard = stand_in_for(target)
     try:
-        _execute(script, source, arguments)
+        run_as_module("__main__", script, source, arguments)
     except StopScript as stop:
-        watch.note(f"Stopped the script: {stop}.")
+        guard.note(f"Stopped the script: {stop}.")
     except SystemExit as exit_:
         if exit_.code:
-            _explain_failure(exit_, script, watch, target)
+            _explain_failure(exit_, script, guard, target)
     except Exception as error:
-        _explain_failure(error, script, watch, target)
+        _explain_failure(error, script, guard, target)
     finally:
-        watch.active = False
-    chosen = _choose(recorder.recordings, choice, script, watch)
+        guard.active = False
+    chosen = _choose(recorder.recordings, choice, script, guard)
     program = program_of(chosen.computation, keep_device_order=True)
     program = dataclasses.replace(
         program, compiler_options=program.compiler_options | chosen.compiler_options
     )
-    return Capture(program, tuple(watch.notes))
+    return Capture(program, tuple(guard.notes))
 
 
-def _execute(script: Path, source: bytes, arguments: list[str]) -> None:
+def stand_in_for(target: Target) -> tuple[Recorder, ScriptGuard]:
+    """From here on, JAX in this process sees the target's devices, and computes nothing large."""
+    source_info_util.register_exclusion("<string>")  # the line that started this process
+    disguise_devices(target)
+    recorder = Recorder()
+    recorder.install()
+    return recorder, ScriptGuard(recorder.recordings)
+
+
+def run_as_module(name: str, script: Path, source: bytes, arguments: Sequence[str]) -> dict[str, Any]:
+    """Returns the script's globals."""
     path = script.absolute()
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(path.resolve().parent))
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
     exit_at_once, main = os._exit, (os.getpid(), threading.get_ident())
 
@@ -74,9 +81,10 @@ def _execute(script: Path, source: bytes, arguments: list[str]) -> None:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     finally:
         os._exit = exit_at_once
+    return vars(module)
 
 
-class Watch:
+class ScriptGuard:
     """Notes where the run differs from a real one, and keeps made-up results out of the user's files."""
 
     def __init__(self, recordings: list[Recording]) -> None:
@@ -133,7 +141,7 @@ class Watch:
             self._new_files.append(path)
 
 
-def _explain_failure(error: BaseException, script: Path, watch: Watch, target: Target) -> None:
+def _explain_failure(error: BaseException, script: Path, guard: ScriptGuard, target: Target) -> None:
     """A script that trips over the zeros that it was given has still shown us its program."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename == str(script.absolute())]
@@ -141,8 +149,8 @@ def _explain_failure(error: BaseException, script: Path, watch: Watch, target: T
     if isinstance(error, HloError):  # ours, so it already says what to do
         raise HloError(error.message, hint=error.hint, source=str(script), line=line)
     cause = f"{type(error).__name__}: {str(error).strip()[:1000]}".removesuffix(": ")
-    if watch.read_latest_results and not _raised_inside_jit(error):
-        watch.note(f"The script then failed at line {line}: {cause.splitlines()[0]}")
+    if guard.read_latest_results and not _raised_inside_jit(error):
+        guard.note(f"The script then failed at line {line}: {cause.splitlines()[0]}")
         return
     raise HloError(
         f"the script failed: {cause}",
@@ -161,7 +169,7 @@ def _raised_inside_jit(error: BaseException) -> bool:
     )
 
 
-def _choose(recordings: list[Recording], choice: str | None, script: Path, watch: Watch) -> Recording:
+def _choose(recordings: list[Recording], choice: str | None, script: Path, guard: ScriptGuard) -> Recording:
     if not recordings:
         raise HloError(
             "the script called no jitted function",
@@ -179,5 +187,5 @@ def _choose(recordings: list[Recording], choice: str | None, script: Path, watch
     # Of equals the last: a loop's first step may get arguments that aren't yet sharded like the rest's.
     best = max(matches, key=lambda n: (recordings[n - 1].rank, n))
     if len(matches) > 1:
-        watch.note(f"Took {best} {names[best - 1]}, the largest of: {listing}. --module takes another.")
+        guard.note(f"Took {best} {names[best - 1]}, the largest of: {listing}. --module takes another.")
     return recordings[best - 1]
