@@ -19,6 +19,7 @@ from hlotool.machine.machine import resolve_machine
 from hlotool.tools.plan.lowering import StepTracer, hlo_text
 from hlotool.tools.plan.ranking import NO_RINGS_FLAG
 from hlotool.tools.plan.search import dump_name
+from hlotool.xla.environment import has_libtpu
 
 SAMPLES = Path(__file__).resolve().parent.parent / "samples"
 TRANSFORMER = SAMPLES / "planned_transformer.py"
@@ -195,6 +196,10 @@ def main():
     parser.add_argument("--only", choices=sections, action="append", help="run just this section")
     parser.add_argument("--cache", type=Path, help="keep compiled modules here; empty it if a sample changes")
     arguments = parser.parse_args()
+    if set(arguments.only or sections) != {"behaviour"} and not has_libtpu():
+        sys.exit(
+            "`speed` and `agreement` need libtpu, which is not installed. `--only behaviour` runs without."
+        )
     with tempfile.TemporaryDirectory() as folder:
         arguments.cache = arguments.cache or Path(folder)
         for title in arguments.only or sections:

@@ -20,7 +20,7 @@ from pathlib import Path
 import hlotool
 from hlotool.machine.chip import load_chip
 from hlotool.machine.flags import COLLECTIVE_FLAGS
-from hlotool.xla.environment import protect_process
+from hlotool.xla.environment import has_libtpu, protect_process
 from hlotool.xla.target import Target
 from hlotool.xla.worker import run_in_child
 
@@ -116,6 +116,8 @@ def main():
     parser.add_argument("--accept", action="store_true")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the modules here, and reuse XLA's own")
     options = parser.parse_args()
+    if not has_libtpu():
+        sys.exit("This benchmark needs libtpu, the TPU compiler, which is not installed.")
     if options.keep:
         options.keep.mkdir(parents=True, exist_ok=True)
     os.environ["JAX_NUM_CPU_DEVICES"] = "8"

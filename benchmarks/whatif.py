@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import hlotool
+from hlotool.xla.environment import has_libtpu
 
 SAMPLES = Path(__file__).resolve().parent.parent / "samples"
 NO_CHANGE = 0.005
@@ -119,6 +120,8 @@ if __name__ == "__main__":
     parts = {"findings": findings, "steps": offload_and_vmem, "recompile": recompile}
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= parts.keys():
         sys.exit(__doc__)
+    if "recompile" in (sys.argv[2:] or parts) and not has_libtpu():
+        sys.exit("`recompile` needs libtpu, which is not installed. `findings` and `steps` run without.")
     for part in sys.argv[2:] or parts:
         parts[part](Path(sys.argv[1]))
         print()
