@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 
-from hlotool.analysis.callers import control_callers
+from hlotool.analysis.callers import Callers, control_callers
 from hlotool.analysis.collectives import Collective, collectives_in
 from hlotool.analysis.effects import main_computations
 from hlotool.analysis.loops import TripCounts
@@ -43,6 +43,8 @@ class Divergence:
     @cached_property
     def answered_elsewhere(self) -> set[Computation]:
         """Those with a collective that a part of its group may reach while the rest is at an equal one."""
+        if not any(self._conditions.values()):
+            return set()
         unsure = {
             computation: {_matched_by(c) for c in _collectives(computation) if not _go_together(c, labels)}
             for computation, labels in self._agreeing.items()
@@ -77,34 +79,30 @@ class Divergence:
 
     def _arriving(self, computation: Computation, known: dict[Computation, _Labels]) -> _Labels:
         callers = self._callers.get(computation, ())
-        columns = {each for c in callers for each in (known[c.computation], self._condition(c)) if each}
+        columns = {each for c in callers for each in (known[c.computation], self._conditions[c]) if each}
         return _numbered(zip(*columns, strict=True))
 
-    def _condition(self, caller: Instruction) -> _Labels:
-        if caller.opcode == "call" or (caller.opcode == "while" and self._trips.of(caller) is not None):
-            return ()
-        return self._replication.deciding(caller)
+    @cached_property
+    def _conditions(self) -> dict[Instruction, _Labels]:
+        """Following values is slow, so it is left to the loops of unknown length and the branches."""
+        trips = TripCounts(self._module)
+        alike: dict[Instruction, _Labels] = {op: () for callers in self._callers.values() for op in callers}
+        unsure = [op for op in alike if op.opcode == "while" and trips.of(op) is None]
+        unsure += [op for op in alike if op.opcode == "conditional"]
+        if not unsure or device_count(self._module) == 1:
+            return alike
+        replication = Replication(self._module)
+        return alike | {op: _numbered(replication.deciding(op)) for op in unsure}
 
     @cached_property
-    def _callers(self) -> dict[Computation, list[Instruction]]:
+    def _callers(self) -> Callers:
         return control_callers(self._module)
-
-    @cached_property
-    def _trips(self) -> TripCounts:
-        return TripCounts(self._module)
-
-    @cached_property
-    def _replication(self) -> Replication:
-        return Replication(self._module)
 
 
 def computations_free_to_change(module: Module) -> list[Computation]:
     """The `main_computations` whose collectives may be merged, split or renumbered within their groups."""
-    computations = main_computations(module)
-    if len(computations) == 1 or device_count(module) == 1:
-        return computations
     fixed = Divergence(module).answered_elsewhere
-    return [computation for computation in computations if computation not in fixed]
+    return [computation for computation in main_computations(module) if computation not in fixed]
 
 
 def _collectives(computation: Computation) -> list[Collective]:

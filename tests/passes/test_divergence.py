@@ -101,11 +101,8 @@ def test_they_are_split_where_a_whole_group_takes_one_branch(assert_finishes_ali
     assert_finishes_alike(module, result)
 
 
-@pytest.mark.parametrize(("condition", "is_moved"), [("remainder", False), ("divide", True)])
-def test_a_gather_leaves_its_loop_only_for_a_place_that_its_group_reaches(
-    condition, is_moved, assert_finishes_alike
-):
-    """With `remainder`, one device of each pair reaches the loop, which then runs no trip."""
+def staged_loop(condition, bound):
+    """In a branch, `partition-id // bound` trips of a gather and its matmul."""
     state = f"(s32[], s32[], f32[4,8], {ARRAY})"
     others = f"""body {{
         s = {state} parameter(0)
@@ -131,15 +128,33 @@ def test_a_gather_leaves_its_loop_only_for_a_place_that_its_group_reaches(
     busy {{
         x = {ARRAY} parameter(0)
         shard = f32[4,8] slice(x), slice={{[0:4], [0:8]}}
-        n = s32[] convert(u32[] divide(u32[] partition-id(), u32[] constant({2 if is_moved else 4})))
+        n = s32[] convert(u32[] divide(u32[] partition-id(), u32[] constant({bound})))
         last = {state} while({state} tuple(s32[] constant(0), n, shard, x)), condition=test, body=body
         ROOT y = {ARRAY} get-tuple-element(last), index=3
     }}"""
     entry = f"""x = {ARRAY} parameter(0)
         which = s32[] convert(u32[] {condition}(u32[] partition-id(), u32[] constant(2)))
         ROOT r = {ARRAY} conditional(which, x, x), branch_computations={{idle, busy}}"""
-    module = module_of(entry, others, devices=4)
+    return module_of(entry, others, devices=4)
+
+
+@pytest.mark.parametrize(("condition", "is_moved"), [("remainder", False), ("divide", True)])
+def test_a_gather_leaves_its_loop_only_for_a_place_that_its_group_reaches(
+    condition, is_moved, assert_finishes_alike
+):
+    """With `remainder`, one device of each pair reaches the loop, which then runs no trip."""
+    module = staged_loop(condition, bound=2 if is_moved else 4)
     result, reasons = rewritten(module, "schedule", force=True)
     assert bool(result.computation("busy").find("all-gather-start")) == is_moved
     assert ("not all devices may reach it" in reasons) != is_moved
     assert_finishes_alike(module, result)
+
+
+def test_a_second_loop_in_a_branch_is_judged_after_the_first_was_rebuilt():
+    module = staged_loop("divide", bound=2)
+    busy = module.computation("busy")
+    (loop,) = busy.find("while")
+    again = hlotool.Builder(busy).clone(loop, [loop])
+    busy.root.set_operands([again])
+    result, _ = rewritten(module, "schedule", force=True)
+    assert len(result.computation("busy").find("all-gather-start")) == 2

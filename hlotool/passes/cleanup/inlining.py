@@ -35,7 +35,7 @@ class Inline(Pass):
 
 
 def inline_calls(module: Module, context: PassContext | None = None) -> None:
-    fixed = Divergence(module).answered_elsewhere if module.find("call") else set()
+    fixed = Divergence(module).answered_elsewhere
     inliner = Inliner(module, "call", lambda call: _objection_to_call(call, fixed), context)
     if sum(map(inliner.flatten, main_computations(module))):
         module.remove_unused_computations()
