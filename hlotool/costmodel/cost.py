@@ -57,8 +57,6 @@ class OpCost:
     """The least scoped VMEM that it can run in."""
     tiles: Tiles | None = None
 
-    core_seconds: float = 0.0
-    """The TensorCore's own work, without any transfer."""
     mxu_seconds: float = 0.0
     vpu_seconds: float = 0.0
     hbm_seconds: float = 0.0
@@ -79,6 +77,11 @@ class OpCost:
 
     assumptions: tuple[str, ...] = ()
     unmodelled: str | None = None
+
+    @property
+    def core_seconds(self) -> float:
+        """The TensorCore's own work, without any transfer."""
+        return self.seconds if self.resource in ("mxu", "vpu", "hbm") else 0.0
 
     @staticmethod
     def of_transfer(transfer: Transfer, phase: str = "", chain: Hashable = None) -> OpCost:

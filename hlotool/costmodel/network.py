@@ -58,7 +58,7 @@ class Network:
         self, kind: str, operand_bytes: float, groups: Groups, driver: str, piece_bytes: float = math.inf
     ) -> Transfer:
         """`piece_bytes` is the contiguous run of a shard that is gathered along an inner dimension."""
-        algorithm = ALGORITHMS[kind]
+        algorithm = ALGORITHMS.get(kind, Algorithm())
         if algorithm.route == "pairs":
             return self._permute(operand_bytes, groups, driver)
         if id(groups) not in self._footprints:

@@ -28,6 +28,10 @@ _DYNAMIC_SIZES = {
     "<=": "A dimension of dynamic size is taken to be at its bound.",
     "?": "A dimension of unknown size (?) is taken to be 1, so the real step may be far longer.",
 }
+_ONE_GROUP = (
+    "A ragged_dot is taken to multiply each row with one group. The compiler often multiplies it with all of "
+    "them: analyze a compiled dump."
+)
 _BESIDE_KERNEL = "it holds a custom call beside other matmuls or calls, and only that one call counts"
 # The verifier has no shape rule for some rare opcodes, so their operands can be anything.
 _MISFITS = (ArithmeticError, LookupError, StopIteration)
@@ -61,17 +65,14 @@ class OpCosts:
             return _DONE
         if opcode in ("reshape", "bitcast-convert") and not layouts.has_tiles(instruction.shape):
             return FREE
-        if (
-            opcode == "custom-call"
-            and instruction.string("custom_call_target") in BOOKKEEPING
-            and not self._given(instruction)
-        ):
+        target = instruction.string("custom_call_target") if opcode == "custom-call" else ""
+        if target in BOOKKEEPING and not self._given(instruction):
             return FREE
         try:
             if opcode in ("send", "recv", "infeed", "outfeed"):
                 return self._message(instruction)
             region = region_of([instruction], [instruction])
-            return _with_dynamic_sizes(self._region(region, instruction), region)
+            return _with_assumptions(self._region(region, instruction), region)
         except _MISFITS as error:
             raise _misfit(instruction, error) from error
 
@@ -134,7 +135,7 @@ class OpCosts:
             if self._kernels and is_kernel and not given.flops:
                 cost = replace(cost, matmul_flops=self._kernels(call).matmul_flops)
             busy = min(cost.hbm_seconds, given.seconds)
-            return replace(cost, seconds=given.seconds, core_seconds=given.seconds, hbm_seconds=busy)
+            return replace(cost, seconds=given.seconds, hbm_seconds=busy)
         if self._kernels is None or not is_kernel:
             return None
         work = self._kernels(call)
@@ -197,9 +198,11 @@ def _misfit(instruction: Instruction, error: Exception) -> HloError:
     )
 
 
-def _with_dynamic_sizes(cost: OpCost, region: Region) -> OpCost:
+def _with_assumptions(cost: OpCost, region: Region) -> OpCost:
     marks = {mark for node in region.nodes for mark in node.shape.dynamic}
     said = [sentence for mark, sentence in _DYNAMIC_SIZES.items() if mark in marks]
+    if cost.matmul_flops and any(node.opcode == "ragged-dot" for node in region.nodes):
+        said.append(_ONE_GROUP)
     return replace(cost, assumptions=(*cost.assumptions, *said)) if said else cost
 
 

@@ -44,6 +44,7 @@ def test_more_groups_cost_their_matrices_and_no_more_flops(mode):
     m, k, n = 131072, 4096, 1536
     few, many = estimate(mode, m, k, n, 8), estimate(mode, m, k, n, 128)
     assert few.matmul_flops == many.matmul_flops == 2 * m * k * n
+    assert any("ragged_dot is taken" in sentence for sentence in many.assumptions)
     assert few.step_seconds < many.step_seconds < 2 * few.step_seconds
     arrays = 2 * (m * k + m * n + 128 * k * n)
     assert arrays <= many.hbm_bytes < 5 * arrays

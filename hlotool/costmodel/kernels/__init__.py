@@ -56,8 +56,13 @@ def kernel_works(
     Better than `kernel_work` on each: a backward kernel takes its mask from the forward one.
     """
     with gc_paused():
-        calls = filter(is_kernel, module.find("custom-call"))
-        return _works(module, {call: _read(call, read) for call in calls}, options)
+        return works_of(kernel_calls(module, read), options)
+
+
+def kernel_calls(module: Module, read: Callable[[str], Kernel]) -> dict[Instruction, Call | str]:
+    """Each kernel with the arrays that it is given, or the reason why it can't be read."""
+    flow, calls = ValueFlow(module), filter(is_kernel, module.find("custom-call"))
+    return {call: _bound(call, _read(call, read), flow) for call in calls}
 
 
 def _read(instruction: Instruction, read: Callable[[str], Kernel]) -> Kernel | str:
@@ -72,15 +77,13 @@ def kernel_work(
     instruction: Instruction, kernel: Kernel | None, *, options: KernelOptions = _DEFAULTS
 ) -> KernelWork:
     """One run of a `tpu_custom_call`. `kernel` is None if its body couldn't be read."""
-    kernels = {instruction: kernel or "the kernel's body can't be read"}
-    return _works(instruction.computation.module, kernels, options)[instruction]
+    call = _bound(
+        instruction, kernel or "the kernel's body can't be read", ValueFlow(instruction.computation.module)
+    )
+    return works_of({instruction: call}, options)[instruction]
 
 
-def _works(
-    module: Module, kernels: dict[Instruction, Kernel | str], options: KernelOptions
-) -> dict[Instruction, KernelWork]:
-    flow = ValueFlow(module)
-    calls = {instruction: _bound(instruction, kernel, flow) for instruction, kernel in kernels.items()}
+def works_of(calls: dict[Instruction, Call | str], options: KernelOptions) -> dict[Instruction, KernelWork]:
     distinct = {_key(call): call for call in calls.values() if isinstance(call, Call)}
     counted = {key: _count(call, distinct.values(), options) for key, call in distinct.items()}
     return {

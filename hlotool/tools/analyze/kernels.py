@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Unpack
 
-from hlotool.analysis.values import ValueFlow
-from hlotool.costmodel.kernels import KernelWork, kernel_works
-from hlotool.costmodel.kernels.call import Call, bind
-from hlotool.costmodel.kernels.fallback import kernel_config
+from hlotool.costmodel.kernels import KernelWork, kernel_calls, works_of
+from hlotool.costmodel.kernels.call import Call
 from hlotool.costmodel.kernels.masks import Blocking, Mask
 from hlotool.costmodel.kernels.splash import attention_blocks
 from hlotool.hlo import Instruction, Module
@@ -28,14 +26,9 @@ def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Ins
     """Those whose body could be read and counted."""
     from hlotool.xla.kernels import read_kernel  # loads jaxlib
 
-    known, flow = kernel_options(options), ValueFlow(module)
-    window = known.attention_window
-    works = kernel_works(module, read_kernel, options=known)
-    calls = {
-        instruction: bind(instruction, read_kernel(kernel_config(instruction)["body"]), flow)
-        for instruction, work in works.items()
-        if work.source == "body"
-    }
+    known, bound = kernel_options(options), kernel_calls(module, read_kernel)
+    works, window = works_of(bound, known), known.attention_window
+    calls = {i: call for i, call in bound.items() if isinstance(call, Call) and works[i].source == "body"}
     return {
         instruction: CountedKernel(
             call, works[instruction], attention_blocks(call, calls.values(), window) or _flash_blocks(call)

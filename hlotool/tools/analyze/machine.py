@@ -22,10 +22,6 @@ _USES_THE_HOST = (
     "The module computes on the host's CPU. That work is timed as if the TPU did it, so the step may be far "
     "longer."
 )
-_RAGGED_DOT = (
-    "A ragged_dot is taken to multiply each row with one group. The compiler often multiplies it with all of "
-    "them: analyze a compiled dump."
-)
 
 
 def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int | None]:
@@ -62,8 +58,6 @@ def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int |
         notes.append("The module sends nothing between slices, so each is timed alone.")
     if not module.is_scheduled and any(c.mentions('_xla_compute_type="host"') for c in module.find("call")):
         notes.append(_USES_THE_HOST)
-    if not module.is_scheduled and module.find("ragged-dot"):
-        notes.append(_RAGGED_DOT)
     machine = replace(machine, vmem_limit=limit, mesh=mesh, assumptions=tuple(notes))
     return machine, compiled_limit and min(compiled_limit, chip.core_vmem_bytes)
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.tensorcore import TensorCore
-from hlotool.costmodel.timeline import Timeline, play
-from hlotool.hlo import Instruction
+from hlotool.costmodel.timeline import play
 from hlotool.tools.analyze.matmuls import FP8, is_matmul, narrowed, operand_bits, quantising_bytes, work_of
 from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.whatif.result import Alternative, refusal
@@ -31,8 +30,9 @@ def fp8(study: Study) -> Iterator[Alternative]:
     if not faster:
         yield refusal("fp8", _NAME, "no matmul outside a kernel is left that would gain")
         return
-    model, trips = cost_model(study.module, **study.options), _trip_counts(base.timeline)
-    seconds = play(base.module.entry, machine, lambda i: faster.get(i) or model.op(i), trips.get).seconds
+    model = cost_model(study.module, **study.options)
+    trips = model.trip_counts(base.module)
+    seconds = play(base.module.entry, machine, lambda i: faster.get(i) or model.op(i), trips).seconds
     notes = ["changes results"]
     if any(op.cost.is_kernel and op.cost.matmul_flops for op in base.ops):
         notes.append("kernels unchanged")
@@ -55,20 +55,4 @@ def _in_fp8(op: OpEstimate, core: TensorCore, study: Study) -> OpCost | None:
     if seconds >= cost.core_seconds:
         return None
     hbm_seconds = min(then.hbm_seconds + quantising, seconds)
-    return replace(
-        cost, seconds=seconds, core_seconds=seconds, hbm_seconds=hbm_seconds, prefetchable_seconds=0
-    )
-
-
-def _trip_counts(entry: Timeline) -> dict[Instruction, int]:
-    """As the baseline played them. A loop's body is the last of its spans."""
-    trips: dict[Instruction, int] = {}
-    pending, seen = [entry], {entry}
-    while pending:
-        for span in pending.pop().spans:
-            if span.body:
-                trips[span.instruction] = span.repeats
-                if span.body not in seen:
-                    pending.append(span.body)
-                    seen.add(span.body)
-    return trips
+    return replace(cost, seconds=seconds, hbm_seconds=hbm_seconds, prefetchable_seconds=0)

@@ -114,4 +114,4 @@ def _loop_delays(estimate: Estimate) -> Iterator[OpEstimate]:
         return delays[timeline]
 
     for loop, seconds in within(estimate.timeline).items():
-        yield OpEstimate(loop, loop.name, 1, "hbm", seconds, OpCost(seconds, "hbm", core_seconds=seconds))
+        yield OpEstimate(loop, loop.name, 1, "hbm", seconds, OpCost(seconds, "hbm"))
