@@ -24,24 +24,20 @@ def run(module: Module, context: PassContext) -> list[str]:
 
 class XlaFusion(Fusion):
     def first_round_prices(self, prices: Prices) -> Prices:
-        return _PricesByBytes(prices)
+        return _PricesByBytes(prices.model)
 
 
 class _PricesByBytes(Prices):
     """As the TPU compiler seems to judge: a matmul reads each input once, and its prologue is free."""
 
-    def __init__(self, true_prices: Prices) -> None:
-        super().__init__(true_prices.model)
-        self._true = true_prices
-
     def alone(self, instruction: Instruction) -> OpCost:
         is_matmul = instruction.opcode in MATMULS
-        return self.fused([instruction], [instruction]) if is_matmul else self._true.alone(instruction)
+        return self.fused([instruction], [instruction]) if is_matmul else super().alone(instruction)
 
     def fused(self, members: Sequence[Instruction], outputs: Sequence[Instruction]) -> OpCost:
         if not any(member.opcode in MATMULS for member in members):
-            return self._true.fused(members, outputs)
-        key = self._true.key(members, outputs)
+            return super().fused(members, outputs)
+        key = "by bytes", self.key(members, outputs)
         if key not in self._known:
             size = sum(access.size for access in count_work(region_of(members, outputs)).accesses)
             self._known[key] = OpCost(size / self.model.machine.hbm_rate, "hbm", hbm_bytes=size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -33,11 +33,18 @@ class PassContext:
     What depends on the predicted compiler is filled in by `compiler.context`.
     """
 
-    def __init__(self, cost: CostModel | Callable[[], CostModel], *, force: bool = False) -> None:
+    def __init__(
+        self,
+        cost: CostModel | Callable[[], CostModel],
+        *,
+        force: bool = False,
+        later_passes: Sequence[Pass] = (),
+    ) -> None:
         """`cost` may be a function, so that a pass which never asks for it needs no machine."""
         self._cost = cost
         self.force = force
         """Whether to rewrite wherever it is legal, even where it doesn't pay."""
+        self.later_passes = later_passes
         self.is_heard = True
         """False on a scratch copy, where a pass needn't work out gains that nobody will read."""
         self.changes: list[Remark] = []
@@ -52,7 +59,7 @@ class PassContext:
         return self.cost.machine
 
     def seconds_once_compiled(self, computation: Computation) -> float:
-        """One run of it as it is now, by the function that `analyze` uses and with the same options."""
+        """What `analyze` gives for one run of it, after any `fusion` or `schedule` in `later_passes`."""
         raise NotImplementedError(_NO_COMPILER)
 
     def as_the_compiler_does(self, chosen: Pass) -> Pass:

@@ -23,9 +23,24 @@ def slice_text(bounds: Iterable[tuple[int, int, int]]) -> str:
 def scratch_copy(computation: Computation) -> Computation:
     """The entry of a new module that holds only this and its callees, under the same names."""
     module = computation.module.copy(entry=computation)
-    if "_spmd" in computation.module.entry.name:  # the partitioner's only mark, which a callee lacks
-        module.hints.setdefault("partitioner", "xla")
+    module.hints = _hints(computation.module)
     return module.entry
+
+
+def scratch_module(like: Module) -> Module:
+    """A module for the same devices, with an empty entry."""
+    module = Module("scratch")
+    module.attrs = {
+        name: like.attrs[name] for name in ("num_partitions", "replica_count") if name in like.attrs
+    }
+    module.hints = _hints(like)
+    module.entry = module.add_computation("scratch")
+    return module
+
+
+def _hints(module: Module) -> dict[str, str]:
+    """The partitioner's only mark is on the entry's name, so another entry needs a hint."""
+    return {"partitioner": "xla", **module.hints} if "_spmd" in module.entry.name else dict(module.hints)
 
 
 def caller_counts(module: Module) -> Counter[Computation]:

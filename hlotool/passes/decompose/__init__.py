@@ -4,7 +4,7 @@
     y = dot(x, w)           =>     y[own] = dot(shard, w)
                                    y[neighbour's] = dot(next, w) ...
 
-`find` and `legality` say where, `options`, `profit` and `trials` whether and how, and `gather` and
+`find` and `legality` say where, `options`, `alone` and `trials` whether and how, and `gather` and
 `scatter` rewrite. docs/decompose-collectives.md lists the cases and the refusals.
 """
 
@@ -65,7 +65,7 @@ class DecomposeCollectives(Pass):
                     context.declined(collective, _NOT_ALL_ARRIVE)
         if computations:
             choices = Choices(self.direction, self.form, self.sums)
-            planner = Planner(context.cost, choices, Replication(module))
+            planner = Planner(context, choices, Replication(module))
             trials = Trials(module, planner, context)
             for computation in reversed(computations):
                 _decompose(computation, planner, trials, context)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hlotool.hlo import Computation, Instruction
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from hlotool.passes.decompose.alone import ring_for
 from hlotool.passes.decompose.find import Finder
 from hlotool.passes.decompose.gather import GatherRing
 from hlotool.passes.decompose.legality import check_collective
@@ -115,7 +116,7 @@ class Driver:
         choice = self._planner.best(sites, self._finder.gathered_dimensions(sites[0].dots))
         if not self._force and choice.gain <= 0:
             self.refusals[label] = (
-                f"the best ring would take {choice.seconds_after * 1e6:,.1f} us, "
+                f"the best ring would take at least {choice.seconds_after * 1e6:,.1f} us, "
                 f"against {choice.seconds_before * 1e6:,.1f} us for the collective and its matmul"
             )
             return
@@ -126,7 +127,7 @@ class Driver:
 
     def _rewrite(self, choice: Choice) -> GatherRing | ScatterRing:
         site = choice.plan.site
-        ring = (GatherRing if site.gathers else ScatterRing)(choice.plan, choice.route)
+        ring = ring_for(choice.plan, choice.route)
         self.rewrites.append(Rewrite(tuple(self._pending.pop(c) for c in site.collectives), choice))
         for old, new in ring.emit().items():
             old.replace_uses_with(new)

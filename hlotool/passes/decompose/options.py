@@ -32,16 +32,9 @@ class Choices:
         """Simplest first. A block that can't be halved goes one way, whatever was asked."""
         halves = [] if self.direction == "one" else list(_halves(site))
         all_lanes = halves if halves and self.direction == "both" else [Lanes(), *halves]
-        return [
-            Plan(site, lanes, rolled, self._wire_dtype(site))
-            for rolled in self._rolled(site)
-            for lanes in all_lanes
-        ]
-
-    def _rolled(self, site: Site) -> list[bool]:
-        if self.form != "auto":
-            return [self.form == "rolled"]
-        return [False, True] if site.blocks <= _MOST_UNROLLED_STEPS else [True]
+        # A loop runs the same ops and overlaps fewer of them, so it only serves to keep a long ring small.
+        rolled = self.form == "rolled" or (self.form == "auto" and site.blocks > _MOST_UNROLLED_STEPS)
+        return [Plan(site, lanes, rolled, self._wire_dtype(site)) for lanes in all_lanes]
 
     def _wire_dtype(self, site: Site) -> str:
         dtype = site.collectives[0].shape.dtype

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from hlotool.analysis.replication import Replication
 from hlotool.hlo import Instruction
 from hlotool.hlo.groups import Groups, device_groups
 from hlotool.machine.torus import Torus
+from hlotool.passes.decompose.alone import SiteTimer
 from hlotool.passes.decompose.axes import Link
 from hlotool.passes.decompose.neighbours import shortest_ring
 from hlotool.passes.decompose.options import Choices
-from hlotool.passes.decompose.profit import Profit
 from hlotool.passes.decompose.rings import Ring, Route, form_a_grid
 from hlotool.passes.decompose.sites import Plan, Site
+from hlotool.rewrite.base import PassContext
 
-if TYPE_CHECKING:
-    from hlotool.costmodel.model import CostModel
-
-_WORTH_THE_COMPLEXITY = 0.001  # the share of the time that a later, more involved plan must save
+_WORTH_THE_COMPLEXITY = 1.001  # how much slower than the fastest an earlier, simpler plan may be
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Choice:
     route: Route
     seconds_before: float
     seconds_after: float
+    """Only a lower bound, where that already shows that nothing is gained."""
 
     @property
     def gain(self) -> float:
@@ -37,9 +36,9 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, cost: CostModel, choices: Choices, replication: Replication) -> None:
-        self._replication = replication
-        self._torus, self._choices, self._profit = Torus(cost.machine), choices, Profit(cost)
+    def __init__(self, context: PassContext, choices: Choices, replication: Replication) -> None:
+        self._replication, self._force = replication, context.force
+        self._torus, self._choices, self._timer = Torus(context.machine), choices, SiteTimer(context)
         self._rings: dict[Groups, Ring] = {}
 
     def best(self, sites: Iterable[Site], gathered: Container[tuple[Instruction, Link]] = ()) -> Choice:
@@ -51,16 +50,18 @@ class Planner:
         plans = [plan for site in sites for plan in self._plans(site)]
         sparing = [plan for plan in plans if not any(cut in gathered for cut in _new_cuts(plan))]
         route = self._route(plans[0].site)
-        as_is = {
-            site: self._profit.seconds_as_is(site) for site in dict.fromkeys(plan.site for plan in plans)
-        }
-        best, *others = (
-            Choice(p, route, as_is[p.site], self._profit.seconds(p, route)) for p in sparing or plans
-        )
-        for other in others:
-            if other.gain > best.gain + _WORTH_THE_COMPLEXITY * best.seconds_after:
-                best = other
-        return best
+        before = self._timer.as_is(plans[0].site)
+        bounds = {plan: self._timer.at_least(plan, route) for plan in sparing or plans}
+        first = min(bounds, key=bounds.__getitem__)
+        if bounds[first] >= before and not self._force:
+            return Choice(first, route, before, bounds[first])
+        seconds: dict[Plan, float] = {}
+        for plan in sorted(bounds, key=bounds.__getitem__):
+            if not seconds or bounds[plan] < min(seconds.values()):
+                seconds[plan] = self._timer.as_ring(plan, route)
+        good_enough = min(seconds.values()) * _WORTH_THE_COMPLEXITY
+        best = next(plan for plan in bounds if seconds.get(plan, math.inf) <= good_enough)
+        return Choice(best, route, before, seconds[best])
 
     def _plans(self, site: Site) -> list[Plan]:
         # A reduction's sums are each finished on one device, and integers add up alike in any order.

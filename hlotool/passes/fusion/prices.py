@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from hlotool.costmodel.cost import OpCost
+from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Instruction
 
-if TYPE_CHECKING:
-    from hlotool.costmodel.model import CostModel
+# By cost model, since a pass that tries rewrites has much the same computation fused many times.
+_REMEMBERED: WeakKeyDictionary[CostModel, tuple[dict[Hashable, int], dict[Hashable, OpCost]]] = (
+    WeakKeyDictionary()
+)
 
 
 class Prices:
@@ -17,9 +20,8 @@ class Prices:
 
     def __init__(self, cost: CostModel) -> None:
         self.model = cost
-        self._kinds: dict[Hashable, int] = {}
+        self._kinds, self._known = _REMEMBERED.setdefault(cost, ({}, {}))
         self._kind_of: dict[Instruction, int] = {}
-        self._known: dict[Hashable, OpCost] = {}
 
     def alone(self, instruction: Instruction) -> OpCost:
         key = self._kind(instruction)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -130,7 +130,7 @@ class _Trials:
     def cost(self) -> CostModel:
         return cost_model(self.start, **self._options)
 
-    def run(self, pipeline: Iterable[Pass], dump_to: Path | None = None, *, reuse: bool = False) -> _Outcome:
+    def run(self, pipeline: Sequence[Pass], dump_to: Path | None = None, *, reuse: bool = False) -> _Outcome:
         outcome = _Outcome((self.start,))
         if dump_to:
             _dump(dump_to, 0, "input", str(self.start))
@@ -139,7 +139,7 @@ class _Trials:
             step = next((done for m, p, done in self._steps if reuse and m is source and p == chosen), None)
             if step is None:
                 dump = partial(_dump, dump_to, number, name_of(chosen)) if dump_to else None
-                context = PassContext(lambda: self.cost, force=self._force)
+                context = PassContext(lambda: self.cost, force=self._force, later_passes=pipeline[number:])
                 step = run_pass(source, chosen, context, to_dataflow, dump=dump)
                 self._steps.append((source, chosen, step))
                 if step[0].is_scheduled and not source.is_scheduled:

@@ -1,0 +1,119 @@
+"""Times a site by itself, as it is or as a ring, in a module that holds nothing else.
+
+Whether the rest of the program would have hidden the collective anyway is for `trials`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from hlotool.hlo import Builder, Instruction, Shape
+from hlotool.passes.decompose.gather import GatherRing
+from hlotool.passes.decompose.pieces import operand_cuts, piece_dims, piece_shape
+from hlotool.passes.decompose.rings import Route
+from hlotool.passes.decompose.scatter import ScatterRing
+from hlotool.passes.decompose.sites import Plan, Site
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import scratch_module
+
+_NO_BEARING_ON_TIME = ("channel_id", "metadata", "sharding", "to_apply")
+
+
+def ring_for(plan: Plan, route: Route) -> GatherRing | ScatterRing:
+    return GatherRing(plan, route) if plan.site.gathers else ScatterRing(plan, route)
+
+
+class SiteTimer:
+    """Times each distinct site and plan once: a model's layers repeat."""
+
+    def __init__(self, context: PassContext) -> None:
+        self._context = context
+        self._known: dict[Hashable, float] = {}
+
+    def as_is(self, site: Site) -> float:
+        key = _signature(site)
+        if key not in self._known:
+            twins = _isolate(site)
+            self._known[key] = self._context.seconds_once_compiled(twins[site.dots[0]].computation)
+        return self._known[key]
+
+    def as_ring(self, plan: Plan, route: Route) -> float:
+        site, lanes = plan.site, plan.lanes
+        cuts = tuple(site.axis.values()), tuple((lanes.axis or {}).values()), lanes.directions
+        key = _signature(site), cuts, plan.rolled, tuple(map(plan.kept_terms, site.dots))
+        if key not in self._known:
+            twins = _isolate(site)
+            for old, new in ring_for(_moved(plan, twins), route).emit().items():
+                old.replace_uses_with(new)
+            self._known[key] = self._context.seconds_once_compiled(twins[site.dots[0]].computation)
+        return self._known[key]
+
+    def at_least(self, plan: Plan, route: Route) -> float:
+        """A bound that saves most trials: no ring is quicker than its matrix unit, or than its links."""
+        site, lanes, cost = plan.site, plan.lanes, self._context.cost
+        builder = Builder(scratch_module(site.dots[0].computation.module).entry)
+        step = 0.0
+        for dot in site.dots:
+            operands = [
+                builder.parameter(Shape(x.shape.dtype, tuple(piece_dims(site, lanes, x.shape, *cuts))))
+                for x, *cuts in operand_cuts(site, lanes, dot)
+            ]
+            piece = builder.clone(dot, operands, shape=piece_shape(site, lanes, dot))
+            step += lanes.count * cost.op(piece).mxu_seconds
+        sent = piece_shape(site, lanes, site.collectives[0] if site.gathers else site.outputs[0])
+        # The compiler may send an f32 operand as bf16.
+        size = sent.with_dtype("bf16" if sent.dtype == "f32" and site.gathers else plan.wire_dtype)
+        transfer = cost.collective(
+            "collective-permute", size.unpadded_bytes, route.rings[0].pairs(lanes.directions)
+        )
+        return step + (site.blocks - 1) * max(step, transfer)
+
+
+def _members(site: Site) -> list[Instruction]:
+    """Operands first. Broadcasts come along, since they cost nothing once fused."""
+    work = [*site.collectives, *site.axis] if site.gathers else [*site.axis, *site.collectives]
+    return [*(x for x in site.inputs if x.opcode == "broadcast"), *work]
+
+
+def _signature(site: Site) -> Hashable:
+    numbers: dict[Instruction, int] = {}
+    return tuple(
+        (
+            member.opcode,
+            tuple(pair for pair in member.attrs.items() if pair[0] not in _NO_BEARING_ON_TIME),
+            tuple((numbers.setdefault(x, len(numbers)), x.shape) for x in (*member.operands, member)),
+            member in site.outputs,
+        )
+        for member in _members(site)
+    )
+
+
+def _isolate(site: Site) -> dict[Instruction, Instruction]:
+    """The twin of each of its instructions, in a new module."""
+    module = scratch_module(site.dots[0].computation.module)
+    for reducer in site.collectives[0].callees:
+        module.clone_computation(reducer)
+    builder = Builder(module.entry)
+    twins: dict[Instruction, Instruction] = {}
+    for member in _members(site):
+        for operand in member.operands:
+            if operand not in twins:
+                twins[operand] = builder.parameter(operand.shape)
+        twins[member] = builder.clone(member, [twins[operand] for operand in member.operands])
+    results = site.outputs if site.gathers else site.collectives
+    module.entry.root = builder.op("tuple", *(twins[result] for result in results))
+    return twins
+
+
+def _moved(plan: Plan, twins: dict[Instruction, Instruction]) -> Plan:
+    site, lanes = plan.site, plan.lanes
+    moved = Site(
+        tuple(twins[collective] for collective in site.collectives),
+        {twins[node]: link for node, link in site.axis.items()},
+        tuple(twins[output] for output in site.outputs),
+        site.blocks,
+    )
+    if lanes.axis:
+        lanes = replace(lanes, axis={twins[node]: link for node, link in lanes.axis.items()})
+    return replace(plan, site=moved, lanes=lanes, replicated=frozenset(twins[dot] for dot in plan.replicated))
