@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from hlotool.hlo import Builder, Instruction, Shape
+from hlotool.hlo.groups import device_groups
 from hlotool.passes.decompose.gather import GatherRing
 from hlotool.passes.decompose.pieces import operand_cuts, piece_dims, piece_shape
 from hlotool.passes.decompose.rings import Route
@@ -50,24 +51,34 @@ class SiteTimer:
         return self._known[key]
 
     def at_least(self, plan: Plan, route: Route) -> float:
-        """A bound that saves most trials: no ring is quicker than its matrix unit, or than its links."""
+        """A bound that saves most trials: no ring is quicker than its matmuls, or than its transfers."""
         site, lanes, cost = plan.site, plan.lanes, self._context.cost
         builder = Builder(scratch_module(site.dots[0].computation.module).entry)
         step = 0.0
         for dot in site.dots:
             operands = [
-                builder.parameter(Shape(x.shape.dtype, tuple(piece_dims(site, lanes, x.shape, *cuts))))
+                builder.parameter(
+                    Shape(_narrowest(x.shape.dtype), tuple(piece_dims(site, lanes, x.shape, *cuts)))
+                )
                 for x, *cuts in operand_cuts(site, lanes, dot)
             ]
             piece = builder.clone(dot, operands, shape=piece_shape(site, lanes, dot))
-            step += lanes.count * cost.op(piece).mxu_seconds
+            step += lanes.count * cost.op(piece).seconds
         sent = piece_shape(site, lanes, site.collectives[0] if site.gathers else site.outputs[0])
-        # The compiler may send an f32 operand as bf16.
-        size = sent.with_dtype("bf16" if sent.dtype == "f32" and site.gathers else plan.wire_dtype)
+        size = sent.with_dtype(_narrowest(sent.dtype) if site.gathers else plan.wire_dtype)
         transfer = cost.collective(
             "collective-permute", size.unpadded_bytes, route.rings[0].pairs(lanes.directions)
         )
-        return step + (site.blocks - 1) * max(step, transfer)
+        seconds = step + (site.blocks - 1) * max(step, transfer)
+        if (total := site.collectives[0]).opcode == "all-reduce":
+            own = total.shape.unpadded_bytes // site.blocks
+            seconds += cost.collective("all-gather", own, device_groups(total))
+        return seconds
+
+
+def _narrowest(dtype: str) -> str:
+    """The compiler may store and send a matmul's f32 operand as bf16."""
+    return "bf16" if dtype == "f32" else dtype
 
 
 def _members(site: Site) -> list[Instruction]:

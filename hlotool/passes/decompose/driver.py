@@ -92,14 +92,15 @@ class Driver:
         site = self._finder.after_two_gathers(gather, set(self._waiting("all-gather")))
         if site:
             choice = self._planner.best([site])
-            if self._force or choice.gain > max(map(self._gain_alone, site.collectives)):
+            if self._force or (choice.pays and choice.gain > max(map(self._gain_alone, site.collectives))):
                 self._rewrite(choice)
 
     def _gain_alone(self, gather: Instruction) -> float:
         try:
-            return max(self._planner.best(self._sites(gather)).gain, 0.0)
+            choice = self._planner.best(self._sites(gather))
         except Refusal:
             return 0.0
+        return choice.gain if choice.pays else 0.0
 
     def _sites(self, collective: Instruction) -> list[Site]:
         if collective.opcode == "all-gather":
@@ -114,7 +115,7 @@ class Driver:
             self.refusals[label] = str(refusal)
             return
         choice = self._planner.best(sites, self._finder.gathered_dimensions(sites[0].dots))
-        if not self._force and choice.gain <= 0:
+        if not self._force and not choice.pays:
             self.refusals[label] = (
                 f"the best ring would take at least {choice.seconds_after * 1e6:,.1f} us, "
                 f"against {choice.seconds_before * 1e6:,.1f} us for the collective and its matmul"

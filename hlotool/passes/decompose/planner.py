@@ -18,6 +18,7 @@ from hlotool.passes.decompose.rings import Ring, Route, form_a_grid
 from hlotool.passes.decompose.sites import Plan, Site
 from hlotool.rewrite.base import PassContext
 
+_LEAST_SHARE_HIDDEN = 0.1  # of a collective's time. Less only reflects how the smaller matmuls happen to tile
 _WORTH_THE_COMPLEXITY = 1.001  # how much slower than the fastest an earlier, simpler plan may be
 
 
@@ -27,7 +28,8 @@ class Choice:
     route: Route
     seconds_before: float
     seconds_after: float
-    """Only a lower bound, where that already shows that nothing is gained."""
+    """Only a lower bound, where that already shows that it doesn't pay."""
+    pays: bool
 
     @property
     def gain(self) -> float:
@@ -37,7 +39,7 @@ class Choice:
 
 class Planner:
     def __init__(self, context: PassContext, choices: Choices, replication: Replication) -> None:
-        self._replication, self._force = replication, context.force
+        self._replication, self._context = replication, context
         self._torus, self._choices, self._timer = Torus(context.machine), choices, SiteTimer(context)
         self._rings: dict[Groups, Ring] = {}
 
@@ -50,18 +52,18 @@ class Planner:
         plans = [plan for site in sites for plan in self._plans(site)]
         sparing = [plan for plan in plans if not any(cut in gathered for cut in _new_cuts(plan))]
         route = self._route(plans[0].site)
-        before = self._timer.as_is(plans[0].site)
+        site = plans[0].site
+        before = self._timer.as_is(site)
+        bar = before - _LEAST_SHARE_HIDDEN * sum(self._context.cost.op(c).seconds for c in site.collectives)
         bounds = {plan: self._timer.at_least(plan, route) for plan in sparing or plans}
-        first = min(bounds, key=bounds.__getitem__)
-        if bounds[first] >= before and not self._force:
-            return Choice(first, route, before, bounds[first])
         seconds: dict[Plan, float] = {}
         for plan in sorted(bounds, key=bounds.__getitem__):
-            if not seconds or bounds[plan] < min(seconds.values()):
+            if bounds[plan] < min(seconds.values(), default=math.inf if self._context.force else bar):
                 seconds[plan] = self._timer.as_ring(plan, route)
+        seconds = seconds or bounds
         good_enough = min(seconds.values()) * _WORTH_THE_COMPLEXITY
         best = next(plan for plan in bounds if seconds.get(plan, math.inf) <= good_enough)
-        return Choice(best, route, before, seconds[best])
+        return Choice(best, route, before, seconds[best], pays=seconds[best] < bar)
 
     def _plans(self, site: Site) -> list[Plan]:
         # A reduction's sums are each finished on one device, and integers add up alike in any order.

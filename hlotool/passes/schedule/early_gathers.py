@@ -30,7 +30,7 @@ class EarlyGathers:
             for done in dones
             if kind_of(done.operands[0]) in _KINDS and done.users not in ((), (loop.body.root,))
         ]
-        if not facts.trips(loop.instruction):
+        if not facts.proven_trips(loop.instruction):
             ahead = (c for step in loop.needed(gathers, {}) for c in collectives_in(step))
             if not all(facts.divergence.can_run(c, loop.instruction.computation) for c in ahead):
                 return dict.fromkeys(gathers, "the loop may run no trip, and not all devices may reach it")
@@ -39,7 +39,7 @@ class EarlyGathers:
 
     def __init__(self, loop: Loop, dones: Sequence[Instruction], facts: Facts) -> None:
         self._loop = loop
-        self._trips = facts.trips(loop.instruction)
+        self._trips = facts.proven_trips(loop.instruction)
         wanted = [*loop.results, *filter(facts.has_effect, loop.body.instructions)]
         staying = loop.needed(wanted, {done: done for done in dones})
         read = {*wanted, *(operand for instruction in staying for operand in instruction.operands)}

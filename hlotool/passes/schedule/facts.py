@@ -52,12 +52,12 @@ class Facts:
         self.peak_bytes: dict[Computation, int] = {}
         self.policy = policy
         self._context = context
-        self._trips = TripCounts(module)
         self._costs: dict[Instruction, OpCost] = {}
         self._effects = Effects()
         self.divergence = Divergence(module)
         self._fixed = self.divergence.answered_elsewhere
         self._liveness: dict[Computation, Liveness] = {}
+        self.loops_changed()
 
     def liveness(self, computation: Computation) -> Liveness:
         """For which arrays each result is made of. Its times are those of an earlier order."""
@@ -66,11 +66,11 @@ class Facts:
             known = self._liveness[computation] = Liveness(computation, self.liveness)
         return known
 
-    def trips(self, loop: Instruction) -> int | None:
-        return self._trips.of(loop)
-
     def loops_changed(self) -> None:
-        self._trips = TripCounts(self.module)
+        self.expected_trips = self._context.cost.trip_counts(self.module)
+        """With the user's counts: for judging what pays."""
+        self.proven_trips = TripCounts(self.module).of
+        """For what is legal, and for what is written into the module."""
         self._liveness.clear()
 
     def cost(self, instruction: Instruction) -> OpCost:
@@ -82,7 +82,7 @@ class Facts:
 
     def modelled_seconds(self, computation: Computation) -> float:
         """In its present order, on the cost model's own timeline: slower than ours, and finer."""
-        return play(computation, self._context.machine, self.cost, self.trips).seconds
+        return play(computation, self._context.machine, self.cost, self.expected_trips).seconds
 
     def busy_seconds(self, instruction: Instruction) -> float:
         """For how long nothing else can be issued. Callees must have been scheduled."""
@@ -91,7 +91,7 @@ class Facts:
             lead = cost.transfer.lead_seconds if cost.transfer else 0.0
             return cost.core_seconds + lead if cost.phase else cost.seconds
         once = max((self.run_seconds.get(callee, 0.0) for callee in instruction.callees), default=0.0)
-        trips = self.trips(instruction) if instruction.opcode == "while" else None
+        trips = self.expected_trips(instruction) if instruction.opcode == "while" else None
         return once if trips is None else once * trips
 
     def inner_bytes(self, instruction: Instruction) -> int:

@@ -30,7 +30,7 @@ class LateReductions:
             if kind_of(done.operands[0]) in _KINDS
             and not all(operand in loop.reads for operand in done.operands[0].operands)
         ]
-        if not facts.trips(loop.instruction):
+        if not facts.proven_trips(loop.instruction):
             return dict.fromkeys(reductions, "the loop isn't known to run at least once")
         if any(map(facts.has_effect, loop.condition.instructions)):
             return dict.fromkeys(
@@ -52,7 +52,7 @@ class LateReductions:
 
     def __init__(self, loop: Loop, dones: Sequence[Instruction], facts: Facts) -> None:
         self._loop = loop
-        self._trips = facts.trips(loop.instruction) or 1
+        self._trips = facts.proven_trips(loop.instruction) or 1
         late = _downstream(loop, [done.operands[0] for done in dones])
         self._late_slots = [slot for slot, result in enumerate(loop.results) if result in late]
         self._early_slots = [slot for slot, result in enumerate(loop.results) if result not in late]

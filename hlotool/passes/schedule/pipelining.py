@@ -68,7 +68,7 @@ class Pipeliner:
             choices = [exposed, list(movable.values())][: 1 + (len(exposed) < len(movable))]
         else:
             return instruction
-        trips = self._facts.trips(instruction)
+        trips = self._facts.expected_trips(instruction)
         trips = 1 if trips is None else trips
         trials = [
             self._try(kind(loop, dones, self._facts), len(dones), present, allowance, trips)
