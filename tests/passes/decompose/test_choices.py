@@ -36,6 +36,18 @@ def test_the_sequence_parallel_layer_pays(samples, stage):
     assert sent_bytes(after) == 2 * 3 * 4096 * 8192 * 2
 
 
+@pytest.mark.parametrize("later", [[], ["fusion", "schedule"]])
+def test_no_forced_ring_beats_the_one_that_is_chosen(samples, later):
+    before = hlotool.load(samples / "dumps/ffn_sequence_parallel.partitioned.hlo.xz")
+
+    def seconds(options, force):
+        rings = hlotool.optimize(before, [f"decompose-collectives({options})", *later], force=force)
+        return hlotool.estimate(rings).step_seconds
+
+    forced = [f"direction={way},form={form}" for way in ("one", "both") for form in ("unrolled", "rolled")]
+    assert seconds("", False) <= 1.002 * min(seconds(options, True) for options in forced)
+
+
 def test_thin_shards_do_not_pay():
     after, context = decompose(matmul(4, (1, 8192, 32, 8192), rhs=(1, FOUR), dtype="bf16"), force=False)
     assert not permutes(after)

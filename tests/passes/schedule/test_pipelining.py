@@ -1,5 +1,6 @@
 import pytest
 
+import hlotool
 from hlotool.analysis.loops import TripCounts
 from hlotool.hlo import parse
 from hlotool.passes.fusion import Fusion
@@ -118,6 +119,22 @@ def test_a_loop_of_unknown_length_keeps_its_reductions(scan, schedule, assert_sa
     assert "moved 1 of its gathers" in after.changes
     assert "isn't known to run at least once" in after.refusals
     assert_same_results(before, after.module)
+
+
+def test_the_users_trip_count_decides_what_pays_but_is_not_written_down(scan):
+    unknown = scan(n=4096, b=65536, edit=("last = s32[] constant({last})", "last = s32[] parameter(4)"))
+    machine = {"chip": "v5p", "collectives": "sparsecore"}
+    (blind,) = hlotool.run_passes(unknown, "schedule", **machine).passes
+    told = hlotool.run_passes(unknown, "schedule", trip_counts={"loop": 6}, **machine)
+    (known,) = hlotool.run_passes(scan(n=4096, b=65536), "schedule", **machine).passes
+
+    def gathers_gain(report):
+        return [change.gain_seconds for change in report.changes if "of its gathers" in change.text]
+
+    assert not gathers_gain(blind)
+    assert gathers_gain(told.passes[0]) == pytest.approx(gathers_gain(known))
+    assert gathers_gain(known)[0] > 0
+    assert TripCounts(told.module).of(*told.module.find("while")) is None
 
 
 def test_weights_that_the_loop_updates_stay_in_step(scan, schedule, assert_same_results):
