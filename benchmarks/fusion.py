@@ -21,7 +21,7 @@ from hlotool.costmodel.layouts import CMEM, VMEM
 from hlotool.hlo import Module
 from hlotool.passes.cleanup.bitcasts import keeps_bytes
 from hlotool.passes.cleanup.unfuse import remove_prefetches
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -56,7 +56,7 @@ def fusions_only(compiled: Module) -> Module:
     module = compiled.copy()
     remove_prefetches(module)
     for computation in module.computations:
-        sweep(computation, lambda i: i.operands[0] if _only_moves(i) else None)
+        replace_each(computation, lambda i: i.operands[0] if _only_moves(i) else None)
     for fusion in module.find("fusion"):
         if fusion.mentions("window_config"):
             config = fusion.backend_config

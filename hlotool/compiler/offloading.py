@@ -15,7 +15,7 @@ from hlotool.analysis.effects import HOST_MEMORY, main_computations
 from hlotool.analysis.values import Value, ValueFlow
 from hlotool.hlo import Builder, Instruction, Layout, Module, Shape
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 _OUT, _BACK = "MoveToHost", "MoveToDevice"
 _IN_PLACE = ("dynamic-update-slice", "opt-barrier")
@@ -41,7 +41,7 @@ def run(module: Module, context: PassContext) -> list[str]:
         return source if source.shape.memory_space == instruction.shape.memory_space else _copy(instruction)
 
     for computation in main_computations(module):
-        sweep(computation, rewrite)
+        replace_each(computation, rewrite)
     sentences = []
     if moved := sum(map(bool, buffers)):
         sentences.append(

@@ -16,7 +16,7 @@ from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.passes.cleanup.inlining import inline_calls
 from hlotool.passes.cleanup.synchronous import make_synchronous
 from hlotool.passes.cleanup.unfuse import unfuse
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 _ONLY_MOVES = (opcodes.MOVES | opcodes.COLLECTIVE | {"select"}) - opcodes.REDUCES - {"bitcast"}
 _COMPUTES = opcodes.ELEMENTWISE | opcodes.MATMUL | opcodes.REDUCES | opcodes.UPDATES
@@ -34,9 +34,9 @@ def undone(module: Module) -> tuple[Module, list[str]]:
     inline_calls(module)
     narrowed = 0
     for computation in reversed(main_computations(module)):  # a loop's state is narrowed before its body
-        sweep(computation, _without_library_call)
-        sweep(computation, _uncombined)
-        narrowed += sweep(computation, _in_bf16) if backend == "CPU" else 0
+        replace_each(computation, _without_library_call)
+        replace_each(computation, _uncombined)
+        narrowed += replace_each(computation, _in_bf16) if backend == "CPU" else 0
     remove_dead_code(module)
     return module, [
         f"The module was compiled for a {backend}, so hlotool undid that compiler's fusions, layouts and "

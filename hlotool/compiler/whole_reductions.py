@@ -13,7 +13,7 @@ from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.groups import device_groups
 from hlotool.machine.machine import Machine
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 
 def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
@@ -49,7 +49,7 @@ def run(module: Module, context: PassContext) -> list[str]:
         return _part(b, total, op.shape) if op.opcode == "reduce-scatter" else total
 
     for computation in main_computations(module):
-        sweep(computation, rewrite)
+        replace_each(computation, rewrite)
     return [
         f"Reduce-scatters over the whole slice ({len(scatters)} in all) are timed as all-reduces, which send "
         "twice as much: on this topology the TPU compiler does them so, unless it offloads them."

@@ -45,7 +45,7 @@ class PassContext:
         self.force = force
         """Whether to rewrite wherever it is legal, even where it doesn't pay."""
         self.later_passes = later_passes
-        self.is_heard = True
+        self.wants_remarks = True
         """False on a scratch copy, where a pass needn't work out gains that nobody will read."""
         self.changes: list[Remark] = []
         self.refusals: list[Remark] = []
@@ -76,7 +76,7 @@ class PassContext:
     def quiet(self, *, force: bool = False) -> PassContext:
         """A context for the same machine whose remarks go nowhere, for trying things on a scratch copy."""
         context = type(self)(lambda: self.cost, force=force)
-        context.is_heard = False
+        context.wants_remarks = False
         return context
 
 

@@ -7,7 +7,7 @@ from hlotool.analysis.effects import ordered_by_hand, touches_host
 from hlotool.hlo import Builder, Instruction, Module, opcodes
 from hlotool.hlo.groups import groups_text, replica_groups
 from hlotool.rewrite.combined import detach
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 
 def obstacle_to_compiling(module: Module) -> str | None:
@@ -30,7 +30,7 @@ def make_compilable(module: Module) -> None:
             elif collective.shape.is_tuple and collective not in pinned and _has_own_results(collective):
                 detach(collective, range(len(collective.operands)))
     for computation in module.control_computations():
-        sweep(computation, _zeros_for_fresh_buffer)
+        replace_each(computation, _zeros_for_fresh_buffer)
 
 
 def _has_own_results(collective: Instruction) -> bool:

@@ -21,7 +21,7 @@ from hlotool.hlo.attributes import padding, slice_bounds
 from hlotool.hlo.groups import device_groups
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 _MOVES_ROWS = ("collective-permute", "concatenate", "dynamic-slice", "slice")
 
@@ -52,7 +52,7 @@ def unpad_reduce_scatters(module: Module, context: PassContext | None = None) ->
         return Builder(last.computation).clone(scatter, scatter.operands[0].operands[:1], shape=last.shape)
 
     for computation in computations_free_to_change(module):
-        if sweep(computation, rewrite):
+        if replace_each(computation, rewrite):
             remove_dead_instructions(computation)
 
 

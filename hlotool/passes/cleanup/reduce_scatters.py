@@ -22,7 +22,7 @@ from hlotool.hlo.builder import attribute_text
 from hlotool.hlo.groups import Groups, device_groups, groups_text
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 _REARRANGES = opcodes.REARRANGES - {"bitcast"}  # done before the sum instead
 _MOST_STEPS = 8  # between the all-reduce and its slice
@@ -70,7 +70,7 @@ def form_reduce_scatters(
 
     for computation in computations_free_to_change(module):
         pinned = ordered_by_hand(computation)
-        if sweep(computation, rewrite):
+        if replace_each(computation, rewrite):
             remove_dead_instructions(computation)
 
 

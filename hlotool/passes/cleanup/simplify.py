@@ -17,7 +17,7 @@ from hlotool.hlo.groups import device_groups, replica_groups
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.passes.cleanup.layouts import is_laid_out, needs_its_layout
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.sweep import Rule, sweep
+from hlotool.rewrite.replacing import Rule, replace_each
 
 _SHARDING_NOTES = frozenset(
     {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.FuncResultSharding"}
@@ -57,7 +57,7 @@ def simplify(module: Module, context: PassContext | None = None) -> None:
     effects = Effects()
     for computation in main_computations(module):
         rewired.clear()
-        if count := sweep(computation, apply) + len(rewired):
+        if count := replace_each(computation, apply) + len(rewired):
             remove_dead_instructions(computation, effects)
             if context:
                 context.changed(computation.name, f"simplified {count} instructions")

@@ -16,7 +16,7 @@ from hlotool.analysis.effects import Effects
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 _NEVER_MERGED = opcodes.CONTROL_FLOW | {"after-all", "add-dependency", "domain", "opt-barrier", "parameter"}
 _MOST_COMPARED = 16  # instructions of a reducer; larger computations are equal only to themselves
@@ -44,7 +44,7 @@ def merge_common_subexpressions(
             context.declined(module.name, "in a scheduled module, repeats are there to save memory")
         return
     for computation in computations_free_to_change(module):
-        merged = sweep(computation, _Values(apart).first_equal)
+        merged = replace_each(computation, _Values(apart).first_equal)
         if merged and context:
             context.changed(computation.name, f"merged {merged} repeated instructions")
 

@@ -16,7 +16,7 @@ from hlotool.hlo.shape import dtype_bits
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.passes.sums import reducer_opcode
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 _SUMS = ("all-reduce", "reduce-scatter")
 
@@ -36,7 +36,7 @@ def shrink_collectives(module: Module, context: PassContext | None = None) -> No
     for computation in computations_free_to_change(module):
         if computation.find("all-gather", *_SUMS):
             pinned = ordered_by_hand(computation)
-            if sweep(computation, rewrite):
+            if replace_each(computation, rewrite):
                 remove_dead_instructions(computation)
 
 

@@ -23,7 +23,7 @@ from hlotool.passes.cleanup.layouts import drop_layouts, is_laid_out
 from hlotool.passes.cleanup.simplify import simplify
 from hlotool.passes.cleanup.synchronous import inline_offloads, make_synchronous
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.sweep import sweep
+from hlotool.rewrite.replacing import replace_each
 
 # Custom calls that return their operand.
 _HINTS = ("AssumeGatherIndicesInBound", "GatherScatterIndicesBitpacked")
@@ -53,13 +53,13 @@ def unfuse(module: Module, context: PassContext | None = None) -> None:
     remove_prefetches(module)
     # Bitcasts go before fusions, while each still has the operand whose layout it reads.
     for computation in _synchronous_computations(module):
-        sweep(computation, lambda i: _without_bitcast(i, context) if i.opcode == "bitcast" else None)
+        replace_each(computation, lambda i: _without_bitcast(i, context) if i.opcode == "bitcast" else None)
     inliner = Inliner(module, "fusion", _objection, context)
     for computation in _synchronous_computations(module):
         inliner.flatten(computation)
     remove_dead_code(module)
     for computation in main_computations(module) if is_compiled else ():
-        sweep(computation, _as_before_compiling)
+        replace_each(computation, _as_before_compiling)
     drop_layouts(module)
     simplify(module)
     remove_dead_code(module)
@@ -67,8 +67,8 @@ def unfuse(module: Module, context: PassContext | None = None) -> None:
 
 def remove_prefetches(module: Module) -> None:
     for computation in main_computations(module):
-        sweep(computation, _without_prefetch)
-        sweep(computation, _direct_bitcast)
+        replace_each(computation, _without_prefetch)
+        replace_each(computation, _direct_bitcast)
     remove_dead_code(module)
 
 

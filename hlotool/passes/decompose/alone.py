@@ -14,14 +14,14 @@ from hlotool.passes.decompose.gather import GatherRing
 from hlotool.passes.decompose.pieces import operand_cuts, piece_dims, piece_shape
 from hlotool.passes.decompose.rings import Route
 from hlotool.passes.decompose.scatter import ScatterRing
-from hlotool.passes.decompose.sites import Plan, Site
+from hlotool.passes.decompose.sites import RingPlan, Site
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.copies import scratch_module
 
 _NO_BEARING_ON_TIME = ("channel_id", "metadata", "sharding", "to_apply")
 
 
-def ring_for(plan: Plan, route: Route) -> GatherRing | ScatterRing:
+def ring_for(plan: RingPlan, route: Route) -> GatherRing | ScatterRing:
     return GatherRing(plan, route) if plan.site.gathers else ScatterRing(plan, route)
 
 
@@ -39,9 +39,9 @@ class SiteTimer:
             self._known[key] = self._context.seconds_once_compiled(twins[site.dots[0]].computation)
         return self._known[key]
 
-    def as_ring(self, plan: Plan, route: Route) -> float:
-        site, lanes = plan.site, plan.lanes
-        cuts = tuple(site.axis.values()), tuple((lanes.axis or {}).values()), lanes.directions
+    def as_ring(self, plan: RingPlan, route: Route) -> float:
+        site, split = plan.site, plan.split
+        cuts = tuple(site.axis.values()), tuple((split.axis or {}).values()), split.directions
         key = _signature(site), cuts, plan.rolled, tuple(map(plan.kept_terms, site.dots))
         if key not in self._known:
             twins = _isolate(site)
@@ -50,24 +50,24 @@ class SiteTimer:
             self._known[key] = self._context.seconds_once_compiled(twins[site.dots[0]].computation)
         return self._known[key]
 
-    def at_least(self, plan: Plan, route: Route) -> float:
-        """A bound that saves most trials: no ring is quicker than its matmuls, or than its transfers."""
-        site, lanes, cost = plan.site, plan.lanes, self._context.cost
+    def at_least(self, plan: RingPlan, route: Route) -> float:
+        """Its matmuls or its transfers, by themselves: a bound, within what fusion saves, that spares trials."""
+        site, split, cost = plan.site, plan.split, self._context.cost
         builder = Builder(scratch_module(site.dots[0].computation.module).entry)
         step = 0.0
         for dot in site.dots:
             operands = [
                 builder.parameter(
-                    Shape(_narrowest(x.shape.dtype), tuple(piece_dims(site, lanes, x.shape, *cuts)))
+                    Shape(_narrowest(x.shape.dtype), tuple(piece_dims(site, split, x.shape, *cuts)))
                 )
-                for x, *cuts in operand_cuts(site, lanes, dot)
+                for x, *cuts in operand_cuts(site, split, dot)
             ]
-            piece = builder.clone(dot, operands, shape=piece_shape(site, lanes, dot))
-            step += lanes.count * cost.op(piece).seconds
-        sent = piece_shape(site, lanes, site.collectives[0] if site.gathers else site.outputs[0])
+            piece = builder.clone(dot, operands, shape=piece_shape(site, split, dot))
+            step += split.count * cost.op(piece).seconds
+        sent = piece_shape(site, split, site.collectives[0] if site.gathers else site.outputs[0])
         size = sent.with_dtype(_narrowest(sent.dtype) if site.gathers else plan.wire_dtype)
         transfer = cost.collective(
-            "collective-permute", size.unpadded_bytes, route.rings[0].pairs(lanes.directions)
+            "collective-permute", size.unpadded_bytes, route.rings[0].pairs(split.directions)
         )
         seconds = step + (site.blocks - 1) * max(step, transfer)
         if (total := site.collectives[0]).opcode == "all-reduce":
@@ -117,14 +117,14 @@ def _isolate(site: Site) -> dict[Instruction, Instruction]:
     return twins
 
 
-def _moved(plan: Plan, twins: dict[Instruction, Instruction]) -> Plan:
-    site, lanes = plan.site, plan.lanes
+def _moved(plan: RingPlan, twins: dict[Instruction, Instruction]) -> RingPlan:
+    site, split = plan.site, plan.split
     moved = Site(
         tuple(twins[collective] for collective in site.collectives),
         {twins[node]: link for node, link in site.axis.items()},
         tuple(twins[output] for output in site.outputs),
         site.blocks,
     )
-    if lanes.axis:
-        lanes = replace(lanes, axis={twins[node]: link for node, link in lanes.axis.items()})
-    return replace(plan, site=moved, lanes=lanes, replicated=frozenset(twins[dot] for dot in plan.replicated))
+    if split.axis:
+        split = replace(split, axis={twins[node]: link for node, link in split.axis.items()})
+    return replace(plan, site=moved, split=split, replicated=frozenset(twins[dot] for dot in plan.replicated))

@@ -7,17 +7,17 @@ from hlotool.passes.decompose.find import source_of
 from hlotool.passes.decompose.pieces import Piece, carried_inputs, piece_shape
 from hlotool.passes.decompose.rings import Route
 from hlotool.passes.decompose.scope import Index, Scope, State
-from hlotool.passes.decompose.sites import Plan
+from hlotool.passes.decompose.sites import RingPlan
 from hlotool.passes.sums import sum_dtype
 
 
 class GatherRing:
-    """The state holds `(gather, lane, place)`, a queue of the blocks that a device has in hand, and
+    """The state holds `(gather, half, place)`, a queue of the blocks that a device has in hand, and
     `(output, part)`, the results so far.
     """
 
-    def __init__(self, plan: Plan, route: Route) -> None:
-        self._plan, self._site, self._lanes, self._route = plan, plan.site, plan.lanes, route
+    def __init__(self, plan: RingPlan, route: Route) -> None:
+        self._plan, self._site, self._split, self._route = plan, plan.site, plan.split, route
         self._sums = [output for output in self._site.outputs if self._site.dimension(output) is None]
         self._widened = {dot for dot in self._sums if _needs_wider_terms(dot)}
         self._scope = Scope(self._site.collectives[0].computation, self._site.collectives[0])
@@ -42,17 +42,17 @@ class GatherRing:
         return {output: self._finished(output, state) for output in self._site.outputs}
 
     def _first_blocks(self) -> State:
-        scope, site, lanes, route = self._scope, self._site, self._lanes, self._route
+        scope, site, split, route = self._scope, self._site, self._split, self._route
         state: State = {}
         for side, gather in enumerate(site.collectives):
-            for lane, direction in enumerate(lanes.directions):
+            for half, direction in enumerate(split.directions):
                 for place in range(route.held[side]):
                     pairs, own_blocks = route.skew(side, direction * place)
                     own: Index = scope.lookup(own_blocks, scope.device()) if pairs else 0
                     block = scope.read(
-                        gather.operands[0], Piece(scope, site, lanes, own, lane).place_in(gather)
+                        gather.operands[0], Piece(scope, site, split, own, half).place_in(gather)
                     )
-                    state[gather, lane, place] = scope.permute(block, pairs) if pairs else block
+                    state[gather, half, place] = scope.permute(block, pairs) if pairs else block
         return state
 
     def _empty_outputs(self) -> State:
@@ -61,7 +61,7 @@ class GatherRing:
             if output not in self._sums:
                 state[output, 0] = self._scope.full(output.shape.without_layout(), 0)
             elif (terms := self._plan.kept_terms(output)) or self._plan.rolled:
-                dims = piece_shape(self._site, self._lanes, output).dims
+                dims = piece_shape(self._site, self._split, output).dims
                 shape = Shape(sum_dtype(output.shape.dtype), (terms, *dims) if terms else dims)
                 state |= {
                     (output, part): self._scope.full(shape, 0) for part in range(self._plan.parts(output))
@@ -70,14 +70,14 @@ class GatherRing:
 
     def _step(self, scope: Scope, number: int, before: State) -> State:
         site, state = self._site, dict(before)
-        for lane, direction in enumerate(self._lanes.directions):
-            in_hand = {gather: before[gather, lane, 0] for gather in site.collectives}
+        for half, direction in enumerate(self._split.directions):
+            in_hand = {gather: before[gather, half, 0] for gather in site.collectives}
             for side, (gather, held) in enumerate(zip(site.collectives, self._route.held, strict=True)):
-                state |= {(gather, lane, place - 1): before[gather, lane, place] for place in range(1, held)}
+                state |= {(gather, half, place - 1): before[gather, half, place] for place in range(1, held)}
                 if number + held < site.blocks:
                     pairs = self._route.rings[side].pairs((direction,))
-                    state[gather, lane, held - 1] = scope.permute(in_hand[gather], pairs)
-            piece = Piece(scope, site, self._lanes, self._place.block(scope, direction, number), lane)
+                    state[gather, half, held - 1] = scope.permute(in_hand[gather], pairs)
+            piece = Piece(scope, site, self._split, self._place.block(scope, direction, number), half)
             values = piece.compute(in_hand, self._widened)
             for output in site.outputs:
                 self._deliver(scope, piece, output, values[output], state)
@@ -96,11 +96,11 @@ class GatherRing:
     def _deliver(
         self, scope: Scope, piece: Piece, output: Instruction, value: Instruction, state: State
     ) -> None:
-        part = piece.lane % self._plan.parts(output)
+        part = piece.half % self._plan.parts(output)
         so_far = state.get((output, part))
         if terms := self._plan.kept_terms(output):
-            lanes = terms // self._site.blocks
-            slot = scope.plus(scope.times(piece.block, lanes), piece.lane % lanes)
+            halves = terms // self._site.blocks
+            slot = scope.plus(scope.times(piece.block, halves), piece.half % halves)
             term = scope.reshape(scope.convert(value, sum_dtype(value.shape.dtype)), (1, *value.shape.dims))
             state[output, part] = scope.write(state[output, part], term, {0: (slot, 1)})
         elif output in self._sums:
@@ -115,7 +115,7 @@ class GatherRing:
         if self._plan.kept_terms(output):
             parts = [scope.sum_of_rows(terms) for terms in parts]
         parts = [scope.convert(part, output.shape.dtype) for part in parts]
-        return scope.join(parts, self._lanes.dimension_in(self._site, output))
+        return scope.join(parts, self._split.dimension_in(self._site, output))
 
 
 def _needs_wider_terms(dot: Instruction) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from hlotool.hlo.shape import dtype_bits
 from hlotool.passes.decompose.axes import are_apart, follow_down, follow_up
-from hlotool.passes.decompose.sites import Lanes, Plan, Site
+from hlotool.passes.decompose.sites import BlockSplit, RingPlan, Site
 from hlotool.passes.sums import sum_dtype
 
 Direction = Literal["auto", "one", "both"]
@@ -28,13 +28,13 @@ class Choices:
     form: Form
     sums: Sums
 
-    def plans(self, site: Site) -> list[Plan]:
+    def plans(self, site: Site) -> list[RingPlan]:
         """Simplest first. A block that can't be halved goes one way, whatever was asked."""
         halves = [] if self.direction == "one" else list(_halves(site))
-        all_lanes = halves if halves and self.direction == "both" else [Lanes(), *halves]
+        splits = halves if halves and self.direction == "both" else [BlockSplit(), *halves]
         # A loop runs the same ops and overlaps fewer of them, so it only serves to keep a long ring small.
         rolled = self.form == "rolled" or (self.form == "auto" and site.blocks > _MOST_UNROLLED_STEPS)
-        return [Plan(site, lanes, rolled, self._wire_dtype(site)) for lanes in all_lanes]
+        return [RingPlan(site, split, rolled, self._wire_dtype(site)) for split in splits]
 
     def _wire_dtype(self, site: Site) -> str:
         dtype = site.collectives[0].shape.dtype
@@ -43,10 +43,10 @@ class Choices:
         return dtype if narrow else sum_dtype(dtype)
 
 
-def _halves(site: Site) -> Iterator[Lanes]:
-    """Each dimension along which a block can be cut into two lanes."""
+def _halves(site: Site) -> Iterator[BlockSplit]:
+    """Each dimension along which a block can be cut in half."""
     if _halves_along_the_ring(site):
-        yield Lanes(_BOTH_WAYS)
+        yield BlockSplit(_BOTH_WAYS)
     if len(site.collectives) > 1:
         return
     (collective,), nodes = site.collectives, list(site.axis)
@@ -59,9 +59,9 @@ def _halves(site: Site) -> Iterator[Lanes]:
         )
         if axis is None or not are_apart(site.axis, axis):
             continue
-        # Lanes that were terms of one block of the result would reach it at different steps.
+        # Halves that were terms of one block of the result would reach it at different steps.
         if all(axis[dot].result is not None or site.dimension(dot) is None for dot in site.dots):
-            yield Lanes(_BOTH_WAYS, axis, dimension)
+            yield BlockSplit(_BOTH_WAYS, axis, dimension)
 
 
 def _halves_along_the_ring(site: Site) -> bool:

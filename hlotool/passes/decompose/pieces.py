@@ -1,4 +1,4 @@
-"""Emits a site's work for one block of one lane."""
+"""Emits a site's work for one block, or for one half of it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 from hlotool.hlo import Builder, Instruction, Shape
 from hlotool.hlo.attributes import slice_bounds
 from hlotool.passes.decompose.scope import Index, Scope
-from hlotool.passes.decompose.sites import Lanes, Site
+from hlotool.passes.decompose.sites import BlockSplit, Site
 from hlotool.passes.sums import sum_dtype
 from hlotool.rewrite.copies import slice_text
 
@@ -18,27 +18,27 @@ _TRUE_OF_THE_WHOLE_ONLY = ("sharding", "backend_config")
 
 
 def piece_dims(
-    site: Site, lanes: Lanes, shape: Shape, along: int | None, lane_along: int | None
+    site: Site, split: BlockSplit, shape: Shape, along: int | None, halved_along: int | None
 ) -> list[int]:
     """Rounded up: where blocks don't divide a dimension, slices clamp and the last ones overlap."""
     parts = [1] * shape.rank
-    for dimension, count in ((along, site.blocks), (lane_along, lanes.count)):
+    for dimension, count in ((along, site.blocks), (halved_along, split.count)):
         if dimension is not None:
             parts[dimension] *= count
     return [-(-size // count) for size, count in zip(shape.dims, parts, strict=True)]
 
 
-def piece_shape(site: Site, lanes: Lanes, value: Instruction) -> Shape:
+def piece_shape(site: Site, split: BlockSplit, value: Instruction) -> Shape:
     """Of an all-gather, or of a part of the site's work."""
-    dims = piece_dims(site, lanes, value.shape, site.dimension(value), lanes.dimension_in(site, value))
+    dims = piece_dims(site, split, value.shape, site.dimension(value), split.dimension_in(site, value))
     return Shape(value.shape.dtype, tuple(dims))
 
 
 def operand_cuts(
-    site: Site, lanes: Lanes, node: Instruction
+    site: Site, split: BlockSplit, node: Instruction
 ) -> Iterable[tuple[Instruction, int | None, int | None]]:
-    """Each operand, with the dimensions along which its blocks and its lanes lie."""
-    return zip(node.operands, site.axis[node].operands, (lanes.axis or site.axis)[node].operands, strict=True)
+    """Each operand, with the dimensions along which its blocks and its halves lie."""
+    return zip(node.operands, site.axis[node].operands, (split.axis or site.axis)[node].operands, strict=True)
 
 
 def carried_inputs(site: Site) -> list[Instruction]:
@@ -47,9 +47,9 @@ def carried_inputs(site: Site) -> list[Instruction]:
 
 
 class Piece:
-    def __init__(self, scope: Scope, site: Site, lanes: Lanes, block: Index, lane: int) -> None:
-        self._scope, self._site, self._lanes = scope, site, lanes
-        self.block, self.lane = block, lane
+    def __init__(self, scope: Scope, site: Site, split: BlockSplit, block: Index, half: int) -> None:
+        self._scope, self._site, self._split = scope, site, split
+        self.block, self.half = block, half
 
     def compute(
         self, received: Mapping[Instruction, Instruction], widened: Container[Instruction] = ()
@@ -58,10 +58,10 @@ class Piece:
         pieces = dict(received)
         for node in self._site.axis:
             operands = [
-                pieces.get(operand) or self._input(operand, self._windows(operand.shape, along, lane_along))
-                for operand, along, lane_along in operand_cuts(self._site, self._lanes, node)
+                pieces.get(operand) or self._input(operand, self._windows(operand.shape, along, halved_along))
+                for operand, along, halved_along in operand_cuts(self._site, self._split, node)
             ]
-            shape = piece_shape(self._site, self._lanes, node)
+            shape = piece_shape(self._site, self._split, node)
             if node in widened:
                 shape = Shape(sum_dtype(shape.dtype), shape.dims)
             pieces[node] = _resized(self._scope, node, operands, shape)
@@ -69,17 +69,17 @@ class Piece:
 
     def place_in(self, value: Instruction) -> Windows:
         site = self._site
-        return self._windows(value.shape, site.dimension(value), self._lanes.dimension_in(site, value))
+        return self._windows(value.shape, site.dimension(value), self._split.dimension_in(site, value))
 
-    def _windows(self, shape: Shape, along: int | None, lane_along: int | None) -> Windows:
-        scope, sizes = self._scope, piece_dims(self._site, self._lanes, shape, along, lane_along)
+    def _windows(self, shape: Shape, along: int | None, halved_along: int | None) -> Windows:
+        scope, sizes = self._scope, piece_dims(self._site, self._split, shape, along, halved_along)
         windows: Windows = {}
-        if lane_along is not None:
-            windows[lane_along] = (self.lane * sizes[lane_along], sizes[lane_along])
+        if halved_along is not None:
+            windows[halved_along] = (self.half * sizes[halved_along], sizes[halved_along])
         if along is not None:
-            lanes, within = (self._lanes.count, windows[along][0]) if along == lane_along else (1, 0)
+            halves, within = (self._split.count, windows[along][0]) if along == halved_along else (1, 0)
             windows[along] = (
-                scope.plus(scope.times(self.block, lanes * sizes[along]), within),
+                scope.plus(scope.times(self.block, halves * sizes[along]), within),
                 sizes[along],
             )
         return windows

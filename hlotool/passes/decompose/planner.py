@@ -15,7 +15,7 @@ from hlotool.passes.decompose.axes import Link
 from hlotool.passes.decompose.neighbours import shortest_ring
 from hlotool.passes.decompose.options import Choices
 from hlotool.passes.decompose.rings import Ring, Route, form_a_grid
-from hlotool.passes.decompose.sites import Plan, Site
+from hlotool.passes.decompose.sites import RingPlan, Site
 from hlotool.rewrite.base import PassContext
 
 _LEAST_SHARE_HIDDEN = 0.1  # of a collective's time. Less only reflects how the smaller matmuls happen to tile
@@ -24,7 +24,7 @@ _WORTH_THE_COMPLEXITY = 1.001  # how much slower than the fastest an earlier, si
 
 @dataclass(frozen=True)
 class Choice:
-    plan: Plan
+    plan: RingPlan
     route: Route
     seconds_before: float
     seconds_after: float
@@ -56,7 +56,7 @@ class Planner:
         before = self._timer.as_is(site)
         bar = before - _LEAST_SHARE_HIDDEN * sum(self._context.cost.op(c).seconds for c in site.collectives)
         bounds = {plan: self._timer.at_least(plan, route) for plan in sparing or plans}
-        seconds: dict[Plan, float] = {}
+        seconds: dict[RingPlan, float] = {}
         for plan in sorted(bounds, key=bounds.__getitem__):
             if bounds[plan] < min(seconds.values(), default=math.inf if self._context.force else bar):
                 seconds[plan] = self._timer.as_ring(plan, route)
@@ -65,7 +65,7 @@ class Planner:
         best = next(plan for plan in bounds if seconds.get(plan, math.inf) <= good_enough)
         return Choice(best, route, before, seconds[best], pays=seconds[best] < bar)
 
-    def _plans(self, site: Site) -> list[Plan]:
+    def _plans(self, site: Site) -> list[RingPlan]:
         # A reduction's sums are each finished on one device, and integers add up alike in any order.
         dots = [dot for dot in site.dots if site.gathers and dot.shape.dtype[0] not in "su"]
         groups = tuple(group for collective in site.collectives for group in device_groups(collective))
@@ -87,5 +87,5 @@ class Planner:
         return self._rings[groups]
 
 
-def _new_cuts(plan: Plan) -> list[tuple[Instruction, Link]]:
-    return [*(plan.lanes.axis or {}).items(), *(() if plan.site.gathers else plan.site.axis.items())]
+def _new_cuts(plan: RingPlan) -> list[tuple[Instruction, Link]]:
+    return [*(plan.split.axis or {}).items(), *(() if plan.site.gathers else plan.site.axis.items())]

@@ -15,10 +15,10 @@ def subject(label: Label) -> str:
 
 def describe(rewrite: Rewrite) -> str:
     plan, route, site = rewrite.choice.plan, rewrite.choice.route, rewrite.choice.plan.site
-    sizes = " x ".join(str(ring.size) for ring in route.rings[: 1 + route.is_skewed])
+    first, last = route.rings[0], route.rings[-1]
     details = [
-        f"{'rings' if route.is_skewed else 'a ring'} of {sizes}",
-        "both ways" if plan.lanes.go_both_ways else "one way",
+        f"rings of {first.size} x {last.size}" if route.is_skewed else f"a ring of {first.size}",
+        "both ways" if plan.split.go_both_ways else "one way",
         "rolled" if plan.rolled else "unrolled",
     ]
     if any(ring.orders != ring.groups for ring in route.rings):
@@ -38,9 +38,9 @@ def _pattern(rewrite: Rewrite) -> str:
     if not site.gathers:
         return f"{dots} into {site.collectives[0].opcode}"
     partner = "".join(f" with %{label.name}" for label in rewrite.labels[1:])
-    return f"all-gather{partner} on a {_role(site, site.dots[0])} dimension of {dots}"
+    return f"all-gather{partner} on a {_kind_of_dimension(site, site.dots[0])} dimension of {dots}"
 
 
-def _role(site: Site, dot: Instruction) -> str:
+def _kind_of_dimension(site: Site, dot: Instruction) -> str:
     link = site.axis[dot]
     return "contracting" if link.result is None else "free" if None in link.operands else "batch"

@@ -7,14 +7,14 @@ from hlotool.hlo.groups import device_groups
 from hlotool.passes.decompose.pieces import Piece, carried_inputs
 from hlotool.passes.decompose.rings import Route
 from hlotool.passes.decompose.scope import Scope, State
-from hlotool.passes.decompose.sites import Plan
+from hlotool.passes.decompose.sites import RingPlan
 
 
 class ScatterRing:
-    """The state holds each lane's running sum. A block's sum starts one place past its owner."""
+    """The state holds each half's running sum. A block's sum starts one place past its owner."""
 
-    def __init__(self, plan: Plan, route: Route) -> None:
-        self._plan, self._site, self._lanes, self._route = plan, plan.site, plan.lanes, route
+    def __init__(self, plan: RingPlan, route: Route) -> None:
+        self._plan, self._site, self._split, self._route = plan, plan.site, plan.split, route
         (self._reduction,), (self._total,) = self._site.collectives, self._site.outputs
         self._scope = Scope(self._reduction.computation, self._reduction)
         self._place = route.locate(self._scope)
@@ -32,23 +32,23 @@ class ScatterRing:
         else:
             state = scope.unroll(rest, self._step, state)
         sums = [scope.convert(running, self._reduction.shape.dtype) for running in state.values()]
-        own = scope.join(sums, self._lanes.dimension_in(site, self._total))
+        own = scope.join(sums, self._split.dimension_in(site, self._total))
         return {self._reduction: self._shared(own) if self._reduction.opcode == "all-reduce" else own}
 
     def _step(self, scope: Scope, number: int, before: State) -> State:
         state: State = {}
-        for lane, direction in enumerate(self._lanes.directions):
+        for half, direction in enumerate(self._split.directions):
             block = self._place.block(scope, direction, number + 1)
-            values = Piece(scope, self._site, self._lanes, block, lane).compute({})
+            values = Piece(scope, self._site, self._split, block, half).compute({})
             term = values[self._total]
             if before:
-                received = scope.permute(before[lane,], self._route.rings[0].pairs((direction,)))
+                received = scope.permute(before[half,], self._route.rings[0].pairs((direction,)))
                 # Fused with the add, the matmul would wait for the very transfer that it is to hide.
                 term = scope.convert(scope.op("opt-barrier", term), self._plan.wire_dtype)
-                state[lane,] = scope.op("add", received, term)
+                state[half,] = scope.op("add", received, term)
                 self.settled += [values[dot] for dot in self._site.dots]
             else:
-                state[lane,] = scope.convert(term, self._plan.wire_dtype)
+                state[half,] = scope.convert(term, self._plan.wire_dtype)
         return state
 
     def _shared(self, own: Instruction) -> Instruction:
@@ -66,7 +66,7 @@ class ScatterRing:
             use_global_device_ids=True if channel else None,
         )
         # Where blocks don't divide the dimension, the first to reach its end overlaps the one before.
-        size = own.shape.dims[along] // (self._lanes.count if self._lanes.axis is None else 1)
+        size = own.shape.dims[along] // (self._split.count if self._split.axis is None else 1)
         whole, left = divmod(self._total.shape.dims[along], size)
         parts = [scope.read(gathered, {along: (0, whole * size)})]
         if left:

@@ -45,8 +45,8 @@ class Site:
 
 
 @dataclass(frozen=True, eq=False)
-class Lanes:
-    """Each block goes round the ring whole, or as two equal lanes in opposite directions."""
+class BlockSplit:
+    """Each block goes round the ring whole, or as two halves in opposite directions. A whole is half 0."""
 
     directions: tuple[int, ...] = (1,)
     axis: Axis | None = None
@@ -69,9 +69,9 @@ class Lanes:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RingPlan:
     site: Site
-    lanes: Lanes
+    split: BlockSplit
     rolled: bool
     wire_dtype: str
     """The type in which blocks travel."""
@@ -79,13 +79,13 @@ class Plan:
     """The matmuls after a gather on which devices agree to the bit, and must go on doing so."""
 
     def parts(self, output: Instruction) -> int:
-        """A sum whose lanes cover different elements is kept as one array for each."""
-        apart = self.site.dimension(output) is None and self.lanes.dimension_in(self.site, output) is not None
-        return self.lanes.count if apart else 1
+        """A sum whose halves cover different elements is kept as one array for each."""
+        apart = self.site.dimension(output) is None and self.split.dimension_in(self.site, output) is not None
+        return self.split.count if apart else 1
 
     def kept_terms(self, output: Instruction) -> int:
         """How many terms of each part are kept, to be added in one order on all devices. 0 if none."""
         if output not in self.replicated or self.site.dimension(output) is not None:
             return 0
-        terms = self.site.blocks * self.lanes.count // self.parts(output)
+        terms = self.site.blocks * self.split.count // self.parts(output)
         return terms if terms > 2 else 0  # a + b is b + a

@@ -18,7 +18,7 @@ from hlotool.hlo import Computation, HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.passes.cleanup import clean_up
 from hlotool.passes.fusion.emit import emit
-from hlotool.passes.fusion.groups import Group, Plan
+from hlotool.passes.fusion.groups import FusionPlan, Group
 from hlotool.passes.fusion.loops import plan_loops
 from hlotool.passes.fusion.merging import Limits, Merger
 from hlotool.passes.fusion.prices import Prices
@@ -66,9 +66,9 @@ class Fusion(Pass):
             first = self.first_round_prices(prices)
             for computation in main_computations(module):
                 plan, merger = _planned(computation, prices, limits, first)
-                gains = _gains(plan, merger, prices) if context.is_heard else {}
+                gains = _gains(plan, merger, prices) if context.wants_remarks else {}
                 for group, reason in merger.refusals.items():
-                    if group in plan.groups and context.is_heard:
+                    if group in plan.groups and context.wants_remarks:
                         context.declined(group.owned[-1], reason)
                 for group, fusion in emit(plan).items():
                     what = f"fused {len(group.members)} instructions as {fusion.attr('kind')}"
@@ -81,7 +81,7 @@ class Fusion(Pass):
 
 def _planned(
     computation: Computation, prices: Prices, limits: Limits, first: Prices | None = None
-) -> tuple[Plan, Merger]:
+) -> tuple[FusionPlan, Merger]:
     """`first` prices an earlier round, which makes only fusions with one result."""
     vmem_limit = prices.model.machine.vmem_limit
 
@@ -99,7 +99,7 @@ def _planned(
     return plan, merger
 
 
-def _gains(plan: Plan, merger: Merger, prices: Prices) -> dict[Group, float]:
+def _gains(plan: FusionPlan, merger: Merger, prices: Prices) -> dict[Group, float]:
     """An instruction that several fusions compute counts as saved once."""
     counted = {member for group in plan.groups if not group.is_fusion for member in group.members}
     gains = {}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from hlotool.hlo import Builder, Instruction
-from hlotool.passes.fusion.groups import Group, Plan
+from hlotool.passes.fusion.groups import FusionPlan, Group
 
 
-def emit(plan: Plan) -> dict[Group, Instruction]:
+def emit(plan: FusionPlan) -> dict[Group, Instruction]:
     computation = plan.computation
     groups = sorted(plan.groups, key=lambda group: group.rank)
     fused = dict.fromkeys(group for group in groups if group.is_fusion)

@@ -43,7 +43,7 @@ class Group:
         return any(member.opcode != "constant" for member in self.members[:-1])
 
 
-class Plan:
+class FusionPlan:
     def __init__(self, computation: Computation) -> None:
         self.computation = computation
         self.place = {instruction: n for n, instruction in enumerate(computation.instructions)}

@@ -9,15 +9,15 @@ from collections.abc import Callable
 
 from hlotool.hlo import Computation, Instruction
 from hlotool.passes.fusion import rules
-from hlotool.passes.fusion.groups import MOST_INPUTS, Group, Plan
+from hlotool.passes.fusion.groups import MOST_INPUTS, FusionPlan, Group
 from hlotool.passes.fusion.rules import Read, Weight
 
 Fits = Callable[[list[Instruction]], bool]
 
 
-def plan_loops(computation: Computation, most_members: int, fits: Fits | None = None) -> Plan:
+def plan_loops(computation: Computation, most_members: int, fits: Fits | None = None) -> FusionPlan:
     """`fits` says whether these members fit in VMEM. It is slow, so it is given only once some haven't."""
-    plan = Plan(computation)
+    plan = FusionPlan(computation)
     for instruction in reversed(computation.instructions):
         readers = plan.readers[instruction]
         weight = _weight(instruction, plan)
@@ -38,7 +38,7 @@ def plan_loops(computation: Computation, most_members: int, fits: Fits | None = 
     return plan
 
 
-def _weight(instruction: Instruction, plan: Plan) -> Weight | None:
+def _weight(instruction: Instruction, plan: FusionPlan) -> Weight | None:
     if instruction in plan.pinned or not (instruction.users or instruction.is_root):
         return None
     # The compiler's own copies keep apart values that would otherwise share a buffer.
@@ -58,7 +58,7 @@ def _accepts(group: Group, instruction: Instruction, weight: Weight, most_member
     return not any(rules.disturbs(instruction, update) for update in group.updates)
 
 
-def _start_group(plan: Plan, instruction: Instruction, weight: Weight | None) -> None:
+def _start_group(plan: FusionPlan, instruction: Instruction, weight: Weight | None) -> None:
     group = Group([instruction], [instruction], weight, (plan.place[instruction],))
     if weight is None:
         group.reads = dict.fromkeys(instruction.operands + instruction.control_predecessors, Read.ALIGNED)
@@ -70,7 +70,7 @@ def _start_group(plan: Plan, instruction: Instruction, weight: Weight | None) ->
     plan.add(group)
 
 
-def _read_operands(plan: Plan, group: Group, member: Instruction, through: Read) -> None:
+def _read_operands(plan: FusionPlan, group: Group, member: Instruction, through: Read) -> None:
     for position, operand in enumerate(member.operands):
         group.reads[operand] = max(rules.read(member, position), through, group.reads.get(operand, through))
         plan.readers[operand][group] = None

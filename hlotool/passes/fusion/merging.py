@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from hlotool.analysis.asynchronous import start_of
 from hlotool.hlo import Instruction, opcodes
 from hlotool.passes.fusion import rules
-from hlotool.passes.fusion.groups import MOST_INPUTS, Group, Plan, reading
+from hlotool.passes.fusion.groups import MOST_INPUTS, FusionPlan, Group, reading
 from hlotool.passes.fusion.prices import Prices
 from hlotool.passes.fusion.rules import Read, Weight
 
@@ -52,7 +52,7 @@ class _Refusal(Exception):
 
 
 class Merger:
-    def __init__(self, plan: Plan, prices: Prices, limits: Limits) -> None:
+    def __init__(self, plan: FusionPlan, prices: Prices, limits: Limits) -> None:
         self._plan, self._prices, self._limits = plan, prices, limits
         self._machine = prices.model.machine
         self._costs: dict[tuple[Group, tuple[Instruction, ...]], OpCost] = {}

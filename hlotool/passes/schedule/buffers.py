@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from hlotool.analysis.aliasing import aliases, updated_operand
 from hlotool.costmodel.memory.liveness import Liveness, Value, leaves, subtree
 from hlotool.hlo import Computation, Instruction, opcodes
-from hlotool.passes.schedule.facts import FREE, Facts
+from hlotool.passes.schedule.queries import FREE, ModuleQueries
 
 _VMEM = 1
 
@@ -17,10 +17,12 @@ _VMEM = 1
 class Buffers:
     """Counts only temporaries: parameters, a loop's state and the program's outputs are there throughout."""
 
-    def __init__(self, computation: Computation, number: Mapping[Instruction, int], facts: Facts) -> None:
-        liveness = facts.liveness(computation)
+    def __init__(
+        self, computation: Computation, number: Mapping[Instruction, int], queries: ModuleQueries
+    ) -> None:
+        liveness = queries.liveness(computation)
         self._number = number
-        self._facts = facts
+        self._queries = queries
         self._readers: dict[Value, list[int]] = {value: [] for value in liveness.values}
         for instruction, node in number.items():
             if instruction.opcode not in FREE:
@@ -35,7 +37,7 @@ class Buffers:
         self.reader_counts: list[int] = []
         """One more than its readers for a result, which is never freed."""
         self.inner = [
-            facts.inner_bytes(instruction) if instruction.opcode in opcodes.CONTROL_FLOW else 0
+            queries.inner_bytes(instruction) if instruction.opcode in opcodes.CONTROL_FLOW else 0
             for instruction in number
         ]
         self._count(liveness, overwrites)
@@ -43,7 +45,7 @@ class Buffers:
 
     def _count(self, liveness: Liveness, overwrites: Mapping[Value, Value]) -> None:
         computation = liveness.computation
-        is_body = computation in self._facts.loop_bodies
+        is_body = computation in self._queries.loop_bodies
         results = set(leaves(liveness.root))
         runs: dict[Value, list[Value]] = {}
         for value in liveness.values:
@@ -56,7 +58,7 @@ class Buffers:
             if first is not run[0] or not first.size or first.instruction.opcode in FREE:
                 continue
             is_result = not results.isdisjoint(run)
-            if is_result and (is_body or computation is self._facts.module.entry):
+            if is_result and (is_body or computation is self._queries.module.entry):
                 continue
             buffer, maker = len(self.sizes), self._number[first.instruction]
             readers = {node: None for value in run for node in self._readers[value]} or {maker: None}
@@ -68,7 +70,7 @@ class Buffers:
 
     def _hazards(self, liveness: Liveness, overwrites: Mapping[Value, Value]) -> Iterator[tuple[int, int]]:
         """To read a value after its update in place costs a copy, or is wrong once buffers are assigned."""
-        assigned = self._facts.buffers_assigned
+        assigned = self._queries.buffers_assigned
         pairs = [*overwrites.items()]
         if assigned:
             pairs += self._replaced_inputs(liveness, overwrites)
@@ -92,9 +94,11 @@ class Buffers:
         self, liveness: Liveness, overwrites: Mapping[Value, Value]
     ) -> Iterator[tuple[Value, Value]]:
         """A loop's next state is written over the present one, and an output over a donated argument."""
-        module = self._facts.module
+        module = self._queries.module
         trees = (
-            [(liveness.root, liveness.parameters)] if liveness.computation in self._facts.loop_bodies else []
+            [(liveness.root, liveness.parameters)]
+            if liveness.computation in self._queries.loop_bodies
+            else []
         )
         if liveness.computation is module.entry:
             for output, argument in aliases(module.attrs.get("input_output_alias")):

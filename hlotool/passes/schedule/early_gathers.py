@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Instruction
-from hlotool.passes.schedule.facts import Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
+from hlotool.passes.schedule.queries import ModuleQueries, is_heavy
 from hlotool.rewrite.loop import Loop, close, unpacked
 
 _KINDS = ("all-gather", "dynamic-slice")  # an asynchronous slice fetches from the host
@@ -23,24 +23,26 @@ class EarlyGathers:
     moves = "gathers into the iteration before"
 
     @staticmethod
-    def refusals(loop: Loop, dones: Sequence[Instruction], facts: Facts) -> dict[Instruction, str | None]:
+    def refusals(
+        loop: Loop, dones: Sequence[Instruction], queries: ModuleQueries
+    ) -> dict[Instruction, str | None]:
         """Each gather, with None if it can be moved."""
         gathers = [
             done
             for done in dones
             if kind_of(done.operands[0]) in _KINDS and done.users not in ((), (loop.body.root,))
         ]
-        if not facts.proven_trips(loop.instruction):
+        if not queries.proven_trips(loop.instruction):
             ahead = (c for step in loop.needed(gathers, {}) for c in collectives_in(step))
-            if not all(facts.divergence.can_run(c, loop.instruction.computation) for c in ahead):
+            if not all(queries.divergence.can_run(c, loop.instruction.computation) for c in ahead):
                 return dict.fromkeys(gathers, "the loop may run no trip, and not all devices may reach it")
-        known = _predictable(loop, facts)
+        known = _predictable(loop, queries)
         return {done: None if done in known else _why_not(loop, done, known) for done in gathers}
 
-    def __init__(self, loop: Loop, dones: Sequence[Instruction], facts: Facts) -> None:
+    def __init__(self, loop: Loop, dones: Sequence[Instruction], queries: ModuleQueries) -> None:
         self._loop = loop
-        self._trips = facts.proven_trips(loop.instruction)
-        wanted = [*loop.results, *filter(facts.has_effect, loop.body.instructions)]
+        self._trips = queries.proven_trips(loop.instruction)
+        wanted = [*loop.results, *filter(queries.has_effect, loop.body.instructions)]
         staying = loop.needed(wanted, {done: done for done in dones})
         read = {*wanted, *(operand for instruction in staying for operand in instruction.operands)}
         self.carried = [done for done in dones if done in read]
@@ -48,7 +50,7 @@ class EarlyGathers:
         self.copies = loop.given(state) | dict(zip(self.carried, state[loop.slot_count :], strict=True))
         results = loop.copy(self.body, wanted, self.copies)[: loop.slot_count]
         close(self.body, [*results, *loop.copy(self.body, self.carried, loop.given(results))])
-        self._prologue_seconds = sum(facts.cost(i).seconds for i in loop.needed(self.carried, {}))
+        self._prologue_seconds = sum(queries.cost(i).seconds for i in loop.needed(self.carried, {}))
 
     def seconds(self, body_seconds: float, old_body_seconds: float, trips: int) -> float:
         return self._prologue_seconds + trips * body_seconds
@@ -62,13 +64,13 @@ class EarlyGathers:
         return new
 
 
-def _predictable(loop: Loop, facts: Facts) -> set[Instruction]:
+def _predictable(loop: Loop, queries: ModuleQueries) -> set[Instruction]:
     """What light work makes of counters and invariants alone, and so can be made an iteration ahead."""
     light = [
         instruction
         for instruction in loop.body.instructions
         if instruction.opcode not in ("parameter", "opt-barrier", "custom-call")
-        and not (is_heavy(instruction) or facts.has_effect(instruction))
+        and not (is_heavy(instruction) or queries.has_effect(instruction))
     ]
     counters = {slot for slot, result in enumerate(loop.results) if result.shape.element_count == 1}
     while True:

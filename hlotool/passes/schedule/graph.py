@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hlotool.analysis.asynchronous import done_of
 from hlotool.hlo import Computation, Instruction, opcodes
 from hlotool.passes.schedule.buffers import Buffers
-from hlotool.passes.schedule.facts import FREE, Facts, is_heavy
+from hlotool.passes.schedule.queries import FREE, ModuleQueries, is_heavy
 
 Order = list[int]
 
@@ -31,56 +31,56 @@ class Transfer:
 class Graph:
     """Nodes are numbered in the order in which the instructions stood."""
 
-    def __init__(self, computation: Computation, facts: Facts) -> None:
+    def __init__(self, computation: Computation, queries: ModuleQueries) -> None:
         self.computation = computation
         self.instructions = computation.instructions
         self.size = len(self.instructions)
         number = {instruction: n for n, instruction in enumerate(self.instructions)}
         self.is_free = [instruction.opcode in FREE for instruction in self.instructions]
-        self.buffers = Buffers(computation, number, facts)
+        self.buffers = Buffers(computation, number, queries)
         self.before = [
             list({number[other]: None for other in instruction.operands + instruction.control_predecessors})
             for instruction in self.instructions
         ]
         self.is_input = self._inputs()
-        effects = [n for n, instruction in enumerate(self.instructions) if facts.has_effect(instruction)]
+        effects = [n for n, instruction in enumerate(self.instructions) if queries.has_effect(instruction)]
         for first, second in (*itertools.pairwise(effects), *self.buffers.hazards):
             self.before[second].append(first)
         self.after: list[list[int]] = [[] for _ in range(self.size)]
         for node, needs in enumerate(self.before):
             for needed in needs:
                 self.after[needed].append(node)
-        self.seconds = [facts.busy_seconds(instruction) for instruction in self.instructions]
+        self.seconds = [queries.busy_seconds(instruction) for instruction in self.instructions]
         """Each node's time, as far as a collective can use it."""
-        self._unusable = dict.fromkeys(self._pausing(facts), 0.0)
+        self._unusable = dict.fromkeys(self._pausing(queries), 0.0)
         for node in self._unusable:
             self._set_seconds(node, self.seconds[node])
-        self.starts = {transfer.start: transfer for transfer in self._transfers(number, facts)}
+        self.starts = {transfer.start: transfer for transfer in self._transfers(number, queries)}
         self.dones = {transfer.done: transfer for transfer in self.starts.values()}
         self.movable = [transfer for transfer in self.starts.values() if transfer.links]
         self.blocking = {
             n: links
             for n, instruction in enumerate(self.instructions if self.movable else ())
-            if self.seconds[n] and n not in self.starts and (links := facts.links(instruction))
+            if self.seconds[n] and n not in self.starts and (links := queries.links(instruction))
         }
         self.fences = {
-            n for n, instruction in enumerate(self.instructions) if facts.policy.is_fence(instruction)
+            n for n, instruction in enumerate(self.instructions) if queries.policy.is_fence(instruction)
         }
 
-    def read_callees(self, facts: Facts) -> None:
+    def read_callees(self, queries: ModuleQueries) -> None:
         """Takes up the time and memory of its loops, calls and branches as they are now ordered."""
         for node, instruction in enumerate(self.instructions):
             if instruction.opcode in opcodes.CONTROL_FLOW:
-                self._set_seconds(node, facts.busy_seconds(instruction))
-                self.buffers.inner[node] = facts.inner_bytes(instruction)
+                self._set_seconds(node, queries.busy_seconds(instruction))
+                self.buffers.inner[node] = queries.inner_bytes(instruction)
 
-    def _pausing(self, facts: Facts) -> list[int]:
+    def _pausing(self, queries: ModuleQueries) -> list[int]:
         """Where the TensorCore drives most transfers, they stand still during kernels and control flow."""
-        costs = [facts.cost(instruction) for instruction in self.instructions]
+        costs = [queries.cost(instruction) for instruction in self.instructions]
         started = [
             cost.transfer
             for instruction, cost in zip(self.instructions, costs, strict=True)
-            if cost.phase and cost.transfer and facts.links(instruction)
+            if cost.phase and cost.transfer and queries.links(instruction)
         ]
         if sum(transfer.seconds * (1 if transfer.driver == "fused" else -1) for transfer in started) <= 0:
             return []
@@ -95,14 +95,14 @@ class Graph:
         if node in self._unusable:
             self._unusable[node] = seconds - self.seconds[node]
 
-    def _transfers(self, number: dict[Instruction, int], facts: Facts) -> list[Transfer]:
+    def _transfers(self, number: dict[Instruction, int], queries: ModuleQueries) -> list[Transfer]:
         clock = list(itertools.accumulate(self.seconds))
         transfers = []
         for start, instruction in enumerate(self.instructions):
             if opcodes.is_async_start(instruction.opcode) and (end := done_of(instruction)):
                 done = number[end]
-                seconds, distance = facts.cost(instruction).seconds, clock[done] - clock[start]
-                links = facts.links(instruction)
+                seconds, distance = queries.cost(instruction).seconds, clock[done] - clock[start]
+                links = queries.links(instruction)
                 seconds = seconds if links else min(seconds, distance)
                 transfers.append(Transfer(start, done, seconds, links, distance))
         return transfers

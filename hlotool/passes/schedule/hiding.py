@@ -12,7 +12,7 @@ from hlotool.passes.schedule.settling import settled
 _Heap = list[tuple[int, int]]  # of priority and node
 
 
-def hidden(graph: Graph, base: Sequence[int], budget: float) -> Order:
+def with_transfers_hidden(graph: Graph, base: Sequence[int], budget: float) -> Order:
     """Nothing runs ahead of its place in `base` if that would take more than `budget` bytes."""
     priority = priorities(graph, base)
     patient = _Simulation(graph, base, priority, budget, relayed_seconds(graph))

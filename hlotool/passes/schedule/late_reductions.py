@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Instruction
-from hlotool.passes.schedule.facts import FREE, Facts, is_heavy
 from hlotool.passes.schedule.forms import kind_of
+from hlotool.passes.schedule.queries import FREE, ModuleQueries, is_heavy
 from hlotool.rewrite.loop import Copies, Loop, close, unpacked
 
 _KINDS = ("all-reduce", "reduce-scatter", "dynamic-update-slice")  # an asynchronous update goes to the host
@@ -22,7 +22,9 @@ class LateReductions:
     moves = "reductions into the iteration after"
 
     @staticmethod
-    def refusals(loop: Loop, dones: Sequence[Instruction], facts: Facts) -> dict[Instruction, str | None]:
+    def refusals(
+        loop: Loop, dones: Sequence[Instruction], queries: ModuleQueries
+    ) -> dict[Instruction, str | None]:
         """Each reduction, with None if it can be moved."""
         reductions = [
             done
@@ -30,9 +32,9 @@ class LateReductions:
             if kind_of(done.operands[0]) in _KINDS
             and not all(operand in loop.reads for operand in done.operands[0].operands)
         ]
-        if not facts.proven_trips(loop.instruction):
+        if not queries.proven_trips(loop.instruction):
             return dict.fromkeys(reductions, "the loop isn't known to run at least once")
-        if any(map(facts.has_effect, loop.condition.instructions)):
+        if any(map(queries.has_effect, loop.condition.instructions)):
             return dict.fromkeys(
                 reductions, "the loop's condition has a side effect, and would run once less"
             )
@@ -42,7 +44,7 @@ class LateReductions:
         obstacles |= {
             instruction: f"%{instruction.name}"
             for instruction in loop.body.instructions
-            if is_heavy(instruction) or facts.has_effect(instruction) or instruction.opcode == "opt-barrier"
+            if is_heavy(instruction) or queries.has_effect(instruction) or instruction.opcode == "opt-barrier"
         }
         feeds = _spread_back(loop, obstacles)
         return {
@@ -50,20 +52,20 @@ class LateReductions:
             for done in reductions
         }
 
-    def __init__(self, loop: Loop, dones: Sequence[Instruction], facts: Facts) -> None:
+    def __init__(self, loop: Loop, dones: Sequence[Instruction], queries: ModuleQueries) -> None:
         self._loop = loop
-        self._trips = facts.proven_trips(loop.instruction) or 1
+        self._trips = queries.proven_trips(loop.instruction) or 1
         late = _downstream(loop, [done.operands[0] for done in dones])
         self._late_slots = [slot for slot, result in enumerate(loop.results) if result in late]
         self._early_slots = [slot for slot, result in enumerate(loop.results) if result not in late]
-        self._effects = list(filter(facts.has_effect, loop.body.instructions))
+        self._effects = list(filter(queries.has_effect, loop.body.instructions))
         late_work = [i for i in loop.body.instructions if i in late and i not in loop.reads]
-        constant = _constant(loop, facts)
+        constant = _constant(loop, queries)
         inputs = (operand for instruction in late_work for operand in instruction.operands)
         self.carried = [
             value for value in dict.fromkeys(inputs) if value not in late and value not in constant
         ]
-        self._epilogue_seconds = sum(facts.cost(instruction).seconds for instruction in late_work)
+        self._epilogue_seconds = sum(queries.cost(instruction).seconds for instruction in late_work)
         self.body, state = loop.new_body(self.carried)
         finished, late_copies = self._finish(state)
         following, copies = self._begin(state)
@@ -136,7 +138,7 @@ def _spread_back(loop: Loop, labels: dict[Instruction, str]) -> dict[Instruction
     return labels
 
 
-def _constant(loop: Loop, facts: Facts) -> set[Instruction]:
+def _constant(loop: Loop, queries: ModuleQueries) -> set[Instruction]:
     """What is the same in every iteration, and is cheaper to make again than to carry."""
     found = {reader for reader, slot in loop.reads.items() if slot in loop.invariant}
     for instruction in loop.body.instructions:
@@ -144,6 +146,6 @@ def _constant(loop: Loop, facts: Facts) -> set[Instruction]:
             is_costly = instruction.opcode not in FREE and (
                 is_heavy(instruction) or collectives_in(instruction)
             )
-            if not is_costly and not facts.has_effect(instruction):
+            if not is_costly and not queries.has_effect(instruction):
                 found.add(instruction)
     return found

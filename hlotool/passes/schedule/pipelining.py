@@ -8,10 +8,10 @@ from hlotool.analysis.collectives import collectives_in
 from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Computation, Instruction
 from hlotool.passes.schedule.early_gathers import EarlyGathers
-from hlotool.passes.schedule.facts import Facts
 from hlotool.passes.schedule.graph import Graph
 from hlotool.passes.schedule.late_reductions import LateReductions
-from hlotool.passes.schedule.lean import lean_orders
+from hlotool.passes.schedule.low_memory import low_memory_orders
+from hlotool.passes.schedule.queries import ModuleQueries
 from hlotool.passes.schedule.search import Allowance, Candidate, best_order
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.copies import caller_counts
@@ -32,12 +32,14 @@ class _Trial:
 
 
 class Pipeliner:
-    def __init__(self, facts: Facts, context: PassContext, allowances: dict[Computation, Allowance]) -> None:
-        self._facts = facts
+    def __init__(
+        self, queries: ModuleQueries, context: PassContext, allowances: dict[Computation, Allowance]
+    ) -> None:
+        self._queries = queries
         self._context = context
         self._allowances = dict(allowances)
-        self._computations = main_computations(facts.module)
-        self._uses = caller_counts(facts.module)
+        self._computations = main_computations(queries.module)
+        self._uses = caller_counts(queries.module)
 
     def run(self) -> bool:
         """Whether it changed any loop. Inner loops come first."""
@@ -46,32 +48,34 @@ class Pipeliner:
             for original in computation.find("while"):
                 loop = self._improved(self._improved(original, EarlyGathers), LateReductions)
                 changed |= loop is not original
-        self._facts.module.remove_unused_computations()
+        self._queries.module.remove_unused_computations()
         return changed
 
     def _improved(self, instruction: Instruction, kind: type[_Rewrite]) -> Instruction:
         loop = Loop(instruction)
         if loop.body not in self._allowances:
             return instruction
-        if not any(map(self._facts.policy.may_pipeline, loop.body.instructions)):
+        if not any(map(self._queries.policy.may_pipeline, loop.body.instructions)):
             return instruction
-        graph = Graph(loop.body, self._facts)
+        graph = Graph(loop.body, self._queries)
         movable = self._movable(loop, graph, kind)
         if not movable:
             return instruction
         allowance = self._allowances[loop.body]
-        present = best_order(graph, lean_orders(graph), allowance)
+        present = best_order(graph, low_memory_orders(graph), allowance)
         exposed = [done for node, done in movable.items() if present.waits.get(node, 0.0) > 0]
         if self._context.force:
             choices = [list(movable.values())]
         elif exposed and not present.hides_all:
-            choices = [exposed, list(movable.values())][: 1 + (len(exposed) < len(movable))]
+            choices = [exposed]
+            if len(exposed) < len(movable):
+                choices.append(list(movable.values()))
         else:
             return instruction
-        trips = self._facts.expected_trips(instruction)
+        trips = self._queries.expected_trips(instruction)
         trips = 1 if trips is None else trips
         trials = [
-            self._try(kind(loop, dones, self._facts), len(dones), present, allowance, trips)
+            self._try(kind(loop, dones, self._queries), len(dones), present, allowance, trips)
             for dones in choices
         ]
         best = min(trials, key=lambda trial: allowance.score(trial.seconds, trial.peak))
@@ -94,7 +98,7 @@ class Pipeliner:
             graph.instructions[transfer.done]: transfer.done
             for transfer in graph.movable
             if graph.instructions[transfer.done].operands[0] is graph.instructions[transfer.start]
-            and self._facts.policy.may_pipeline(graph.instructions[transfer.start])
+            and self._queries.policy.may_pipeline(graph.instructions[transfer.start])
         }
         if not dones:
             return {}
@@ -106,7 +110,7 @@ class Pipeliner:
             if kind is EarlyGathers:  # the first to be tried
                 self._context.declined(loop.instruction, f"not pipelined: {obstacle}")
             return {}
-        refusals = kind.refusals(loop, list(dones), self._facts)
+        refusals = kind.refusals(loop, list(dones), self._queries)
         for done, reason in refusals.items():
             if reason:
                 self._context.declined(done.operands[0], f"not pipelined: {reason}")
@@ -118,10 +122,13 @@ class Pipeliner:
         # The next iteration's values may be made while this one's are still read.
         carried = 2 * sum(value.shape.size_bytes for value in rewrite.carried)
         left = replace(allowance, budget=allowance.budget - carried, around=allowance.around + carried)
-        self._facts.loop_bodies.add(rewrite.body)
-        graph = Graph(rewrite.body, self._facts)
-        best = best_order(graph, lean_orders(graph), left)
-        self._facts.run_seconds[rewrite.body], self._facts.peak_bytes[rewrite.body] = best.seconds, best.peak
+        self._queries.loop_bodies.add(rewrite.body)
+        graph = Graph(rewrite.body, self._queries)
+        best = best_order(graph, low_memory_orders(graph), left)
+        self._queries.run_seconds[rewrite.body], self._queries.peak_bytes[rewrite.body] = (
+            best.seconds,
+            best.peak,
+        )
         return _Trial(
             rewrite, count, rewrite.seconds(best.seconds, present.seconds, trips), best.peak + carried, left
         )
@@ -134,5 +141,5 @@ class Pipeliner:
         if not self._uses[loop.body]:
             keep_names(rewrite.copies, rewrite.body)
         self._allowances[rewrite.body] = trial.allowance
-        self._facts.loops_changed()
+        self._queries.loops_changed()
         return new

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hlotool.passes.schedule.graph import Graph, Order
-from hlotool.passes.schedule.hiding import hidden
+from hlotool.passes.schedule.hiding import with_transfers_hidden
 
 # The share of time that twice the memory must save, to be worth having.
 _PRICE_OF_MEMORY = 0.03
@@ -50,10 +50,10 @@ def best_order(graph: Graph, bases: Sequence[Order], allowance: Allowance) -> Ca
 
     def improved(base: Candidate, budget: float) -> Candidate:
         """A second round sees where the first one's reductions really ran, and starts gathers to suit."""
-        first = Candidate.of(graph, hidden(graph, base.order, budget))
+        first = Candidate.of(graph, with_transfers_hidden(graph, base.order, budget))
         if first.hides_all or first.peak > budget:
             return first
-        return min(first, Candidate.of(graph, hidden(graph, first.order, budget)), key=score)
+        return min(first, Candidate.of(graph, with_transfers_hidden(graph, first.order, budget)), key=score)
 
     plain = sorted((Candidate.of(graph, base) for base in bases), key=lambda candidate: candidate.peak)
     if not graph.movable:

@@ -56,10 +56,11 @@ class Planner:
         if self.may_reorder and seconds >= plain:
             note = f"No rewrite was kept: the best was modelled at {seconds:.4g} s, against {plain:.4g} s."
             return Optimization(module, (), (note,), best.machine, (plain, plain)), self._flags(mode, chip)
-        notes = [f"For a TPU it is compiled with {best_mode} collectives."] * (best_mode != mode)
-        return replace(best, notes=(*best.notes, *notes), seconds=(plain, seconds)), self._flags(
-            best_mode, chip
-        )
+        if best_mode != mode:
+            best = replace(
+                best, notes=(*best.notes, f"For a TPU it is compiled with {best_mode} collectives.")
+            )
+        return replace(best, seconds=(plain, seconds)), self._flags(best_mode, chip)
 
     def _in_mode(self, mode: str) -> ModelOptions:
         return {**self.options, "collectives": mode} if mode != _DEFAULT_MODE else self.options

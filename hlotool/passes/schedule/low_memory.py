@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hlotool.passes.schedule.graph import Graph, Order
 
 
-def lean_orders(graph: Graph) -> list[Order]:
+def low_memory_orders(graph: Graph) -> list[Order]:
     """No one rule suits every program, so there are several to choose from."""
     depth = _depths(graph)
     rankings = [list(range(graph.size)), sorted(range(graph.size), key=depth.__getitem__)]

@@ -31,7 +31,7 @@ def is_heavy(instruction: Instruction) -> bool:
     return instruction.opcode in _HEAVY
 
 
-class Facts:
+class ModuleQueries:
     def __init__(
         self, module: Module, context: PassContext, policy: Policy, *, buffers_assigned: bool
     ) -> None:

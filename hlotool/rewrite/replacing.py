@@ -10,7 +10,7 @@ from hlotool.hlo import Computation, Instruction
 Rule = Callable[[Instruction], Instruction | None]
 
 
-def sweep(computation: Computation, rule: Rule) -> int:
+def replace_each(computation: Computation, rule: Rule) -> int:
     """Replaces each instruction by what `rule` returns for it, if anything, and counts them.
 
     The rule sees operands that are already replaced. What it builds takes the old instruction's place
