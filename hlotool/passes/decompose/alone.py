@@ -51,7 +51,7 @@ class SiteTimer:
         return self._known[key]
 
     def at_least(self, plan: RingPlan, route: Route) -> float:
-        """Its matmuls or its transfers, by themselves: a bound, within what fusion saves, that spares trials."""
+        """Its matmuls or its transfers, by themselves: near enough a bound, which spares trials."""
         site, split, cost = plan.site, plan.split, self._context.cost
         builder = Builder(scratch_module(site.dots[0].computation.module).entry)
         step = 0.0

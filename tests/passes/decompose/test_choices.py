@@ -15,7 +15,6 @@ from hlotool.passes.decompose.neighbours import shortest_ring
 from tests.passes.decompose.cases import MATMUL, decompose, matmul, mesh_groups, over, program
 
 FOUR = [[0, 1, 2, 3]]
-LARGE = (1, 16384, 8192, 8192)
 
 
 def permutes(module):
@@ -72,7 +71,7 @@ def test_a_gather_that_other_work_hides_is_left_alone():
 @pytest.mark.parametrize(("slowdown", "ways"), [(0.1, "one way"), (4, "both ways")])
 def test_it_goes_both_ways_when_one_cannot_keep_up(slowdown, ways):
     chip = dataclasses.replace(load_chip("v5p"), permute_slowdown=slowdown)
-    _, context = decompose(matmul(4, LARGE, lhs=(1, FOUR), dtype="bf16"), chip=chip)
+    _, context = decompose(matmul(4, (1, 4096, 8192, 8192), lhs=(1, FOUR), dtype="bf16"), chip=chip)
     assert ways in context.changes[0].text
 
 
