@@ -29,3 +29,15 @@ def epsilon(dtype: str) -> float:
     """The gap between 1 and the next number of a floating-point or complex type."""
     limits: Any = ml_dtypes.finfo
     return float(limits(numpy_dtype(dtype)).eps)
+
+
+def integer_limits(dtype: str) -> Any:
+    """With `min`, `max` and `bits`."""
+    limits: Any = ml_dtypes.iinfo
+    return limits(numpy_dtype(dtype))
+
+
+def largest(dtype: str) -> float:
+    """The largest finite number of a floating-point or complex type."""
+    limits: Any = ml_dtypes.finfo
+    return float(limits(numpy_dtype(dtype)).max)

@@ -116,7 +116,7 @@ def _name_devices(instruction: Instruction) -> None:
 def _replicas_to_partitions(module: Module) -> None:
     if module.replica_count == 1:
         return
-    for number in module.find("replica-id", "partition-id"):
+    for number in module.find(*opcodes.DEVICE_ID):
         b = Builder(number.computation)
         opcode = "divide" if number.opcode == "replica-id" else "remainder"
         device = b.op("partition-id", shape="u32[]")

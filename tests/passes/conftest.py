@@ -21,7 +21,7 @@ def compiled():
 
 @pytest.fixture
 def assert_same_results(assert_same_results, compiled, monkeypatch):
-    monkeypatch.setattr("hlotool.tools.verify.compare.Executable", compiled)
+    monkeypatch.setattr("hlotool.tools.verify.runnable.Executable", compiled)
     return assert_same_results
 
 

@@ -3,76 +3,42 @@
 Rounding would hide a wrong gradient inside `w - 0.01 * g`, and no fixed tolerance suits both a sum of
 two terms and a deep network. So there are two checks:
 
-1. The mathematics. Both modules are run in f64, and must agree in every element to nine digits.
+1. The mathematics. Both modules are run in f64, and must agree in every element to twelve digits.
 2. The rounding. Both are run in their own types, and the second may stray from the f64 result only a few
-   times as far as the first does.
+   times as far as the first does. That is in `rounding`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from hlotool.hlo import Instruction, Module
-from hlotool.hlo.attributes import constant_values
+from hlotool.hlo import Module
 from hlotool.hlo.shape import is_float
-from hlotool.tools.verify.inputs import LAST_RESORTS, TRIALS, Inputs
-from hlotool.tools.verify.jitter import jittered
+from hlotool.tools.verify.constants import RoundedConstants
+from hlotool.tools.verify.differences import describe_mismatch, mismatches, numbers
+from hlotool.tools.verify.inputs import LAST_RESORTS, TRIALS, Inputs, Trial
 from hlotool.tools.verify.obstacles import obstacle
 from hlotool.tools.verify.origins import Origins
+from hlotool.tools.verify.rounding import RoundingCheck
+from hlotool.tools.verify.runnable import Runnable
 from hlotool.tools.verify.verdict import Equivalence
-from hlotool.tools.verify.widen import widened
-from hlotool.xla.dtypes import epsilon, numpy_dtype
+from hlotool.tools.verify.widen import quantized_types, widened
 from hlotool.xla.execute import Executable
-from hlotool.xla.markers import replace_markers
-from hlotool.xla.portable import drop_control_edges, portable
 
-_F64_TOLERANCE = 1e-9
+_F64_TOLERANCE = 1e-12
+_EXTREME_TOLERANCE = 1e-9  # on data that strains the module
+_LOOSEST_TOLERANCE = 1e-5  # that we grant unasked, and still say "equal"
 # f64 rounds 5e8 times finer than f32. A result that is all cancellation gets this share of its f32 error.
 _F64_SHARE_OF_NOISE = 1e-6
-_ROUNDING_GROWTH = 8  # times the first module's error
-_ROUNDING_FLOOR = 4  # times the gap between neighbouring numbers of the result's type
+_MOST_SOLVES = 3
 _JITTERED_RUNS, _RUNS_TO_SEE_ANY = 32, 3
 _LEAST_JUMP = 0.01  # of the difference that it is to explain
 _MOST_UNSTEADY = 0.1  # of a result's elements. With more, what agreed says too little
-
-
-class _Side:
-    """One module, compiled in each precision when that is first needed."""
-
-    def __init__(self, original: Module, keep_structure: bool = False) -> None:
-        self._original = original.copy()
-        drop_control_edges(self._original)
-        replace_markers(self._original)
-        self._keep_structure = keep_structure
-        self.module = portable(self._original)
-        self.results = self.module.entry.root.operands
-        self.signature = {
-            "devices": [str(self.module.num_partitions)],
-            "arguments": [parameter.shape.bare for parameter in self.module.entry.parameters],
-            "results": [result.shape.bare for result in self.results],
-        }
-
-    @cached_property
-    def wide(self) -> Executable:
-        return Executable(widened(self.module))
-
-    @cached_property
-    def jittered(self) -> Executable:
-        return Executable(jittered(widened(self.module)))
-
-    @cached_property
-    def native(self) -> Executable:
-        return Executable(
-            portable(self._original, keep_structure=True) if self._keep_structure else self.module
-        )
-
-    def describe(self, number: int) -> str:
-        return f"result {number} ({self.results[number].name}, {self.results[number].shape.bare})"
+_ADVICE = "If that is meant, give check_equivalence a tolerance"
 
 
 def compare(
@@ -81,86 +47,137 @@ def compare(
     """With `keep_structure`, XLA gets the asynchronous collectives of `after` as they are."""
     if reason := obstacle(before) or obstacle(after):
         return Equivalence("not verified", reason)
-    first, second = _Side(before), _Side(after, keep_structure)
+    first, second = Runnable(before), Runnable(after, keep_structure)
     if reason := next(_signature_differences(first, second), None):
         return Equivalence("different", reason)
     with np.errstate(all="ignore"):
-        return _Comparison(first, second, tolerance).run(seed)
+        return _Comparison(first, second, tolerance, seed).run()
 
 
 class _Comparison:
-    def __init__(self, first: _Side, second: _Side, tolerance: float | None) -> None:
-        self._first, self._second = first, second
-        self._origins = Origins(first.module)
+    def __init__(self, first: Runnable, second: Runnable, tolerance: float | None, seed: int) -> None:
+        self._first, self._second, self._seed = first, second, seed
         self._given_tolerance = tolerance or 0.0
-        self._tolerance = tolerance or max(_F64_TOLERANCE, _rounding_of_new_constants(first, second))
+        self._origins = Origins(first.module)
+        self._inputs = Inputs(first.module, second.module)
+        self._constants = RoundedConstants(first.module, second.module)
+        self._loosened: dict[int, float] = {}
         self._uninformed = dict.fromkeys(range(len(first.results)), "NaN or infinite")
-        self._errors: list[tuple[list[Any], list[Any], list[float]]] = []
+        self._nan_doubt: str | None = None
+        self._tried: list[Trial] = []
 
-    def run(self, seed: int) -> Equivalence:
-        inputs = Inputs(self._first.module)
-        for count, trial in enumerate(TRIALS + LAST_RESORTS, start=1):
-            if reason := self._try(inputs.draw(trial, seed)):
-                return Equivalence("different", reason)
-            if count >= len(TRIALS) and not self._vacuous():
+    def run(self) -> Equivalence:
+        difference = self._mathematical_difference()
+        for _ in range(_MOST_SOLVES):
+            if difference and self._allow_for_constants(self._tried[-1]):
+                difference = self._mathematical_difference()
+            else:
                 break
-        if reason := self._rounding_difference():
-            return Equivalence("different", reason)
-        if reason := self._vacuous():
-            return Equivalence("not verified", reason)
+        rounding = RoundingCheck(self._first, self._second, self._inputs, self._given_tolerance)
+        for trial in self._tried:
+            difference = difference or rounding.difference(trial, self._seed)
+        if difference:
+            return Equivalence("different", difference)
+        if (
+            doubt := self._vacuous()
+            or self._constants.doubt()
+            or self._nan_doubt
+            or self._other_quantization()
+        ):
+            return Equivalence("not verified", doubt)
         results, devices = len(self._first.results), self._first.module.num_partitions
-        return Equivalence(
-            "equal",
-            f"{_counted(results, 'result')} on {_counted(devices, 'device')} agreed to {self._tolerance:.0e} "
-            f"in f64, and within rounding in the module's own types, on {count} sets of random data",
+        agreed = (
+            f"{_counted(results, 'result')} on {_counted(devices, 'device')} agreed to "
+            f"{self._given_tolerance or _F64_TOLERANCE:.0e} in f64, and within rounding in the module's own "
+            f"types, on {len(self._tried)} sets of random data"
         )
+        if (loosest := max(self._loosened.values(), default=0)) > self._given_tolerance:
+            reached = f"new rounded constants reach {_counted(len(self._loosened), 'result')}"
+            if loosest > _LOOSEST_TOLERANCE and not self._given_tolerance:
+                return Equivalence(
+                    "not verified", f"{reached}, where they would hide a fault under {loosest:.0e}. {_ADVICE}"
+                )
+            agreed += f"; but {reached}, held only to {loosest:.0e}"
+        return Equivalence("equal", agreed)
 
-    def _try(self, arguments: list[Any]) -> str | None:
-        expected, found = self._first.wide(arguments), self._second.wide(arguments)
-        rounded: list[Any] = []
-        for number, (want, got) in enumerate(zip(expected, found, strict=True)):
-            if _mismatches(want, got, self._tolerance).any():
-                rounded = rounded or self._first.native(arguments)
-                noise = _F64_SHARE_OF_NOISE * _largest(_numbers(rounded[number]) - _numbers(want))
-                if (wrong := _mismatches(want, got, self._tolerance, noise)).any():
-                    unsteady = self._hang_on_rounding(arguments, number, want, got, wrong)
-                    if (wrong := wrong & ~unsteady).any():
-                        return f"{self._first.describe(number)} {_describe_mismatch(want, got, wrong)}"
-                    if unsteady.mean() > _MOST_UNSTEADY:
-                        if number in self._uninformed:
-                            self._uninformed[number] = "decided by rounding"
-                        continue
-            self._note_information(number, want)
-        errors = list(map(_relative_error, expected, self._second.native(arguments)))
-        self._errors.append((arguments, expected, errors))
+    def _trials(self) -> Iterator[Trial]:
+        yield from TRIALS
+        yield from (trial for trial in LAST_RESORTS if self._vacuous())
+        # An approximation is made for numbers of ordinary size.
+        yield from (t for t in self._inputs.extremes() if not (self._given_tolerance and max(t.powers) > 0))
+
+    def _mathematical_difference(self) -> str | None:
+        self._tried = []
+        for trial in self._trials():
+            self._tried.append(trial)
+            arguments = self._inputs.draw(trial, self._seed)
+            pairs = zip(self._first.wide(arguments), self._second.wide(arguments), strict=True)
+            for number, (want, got) in enumerate(pairs):
+                if (wrong := self._wrong_elements(trial, arguments, number, want, got)).any():
+                    mismatch = describe_mismatch(want, got, wrong)
+                    return f"{self._first.describe(number)} {mismatch}, on {trial.name}"
         return None
+
+    def _allow_for_constants(self, trial: Trial) -> bool:
+        """Whether the rewrite's rounded constants give cause to compare again."""
+        if not self._loosened and (tolerances := self._constants.tolerances()):
+            self._loosened = tolerances
+            return True
+        arguments = self._inputs.draw(trial, self._seed)
+        if not self._constants.solve(lambda wide: Executable(wide)(arguments), self._first.wide(arguments)):
+            return False
+        self._second.wide = Executable(self._constants.restored())
+        return True
+
+    def _wrong_elements(self, trial: Trial, arguments: list[Any], number: int, want: Any, got: Any) -> Any:
+        is_ordinary = trial in TRIALS + LAST_RESORTS
+        strict = self._given_tolerance or (_F64_TOLERANCE if is_ordinary else _EXTREME_TOLERANCE)
+        tolerance = max(strict, self._loosened.get(number, 0))
+        wrong = mismatches(want, got, tolerance)
+        if not is_ordinary:
+            wrong &= np.isfinite(numbers(want))  # a rewrite may avoid an overflow
+        elif (np.isnan(numbers(want)) & ~np.isnan(numbers(got))).any():
+            self._nan_doubt = f"{self._first.describe(number)} has NaNs where the rewrite has numbers"
+        if wrong.any():
+            unsteady = self._hang_on_rounding(arguments, number, want, got, wrong)
+            if (wrong & ~unsteady).any():
+                return wrong & ~unsteady
+            noise = _f64_noise(want, self._first.native(arguments)[number])
+            if mismatches(want, got, max(tolerance, _EXTREME_TOLERANCE), noise).mean() > _MOST_UNSTEADY:
+                if number in self._uninformed:
+                    self._uninformed[number] = "decided by rounding"
+                return np.zeros_like(wrong)
+        if is_ordinary or self._uninformed.get(number) == "zero":
+            self._note_information(number, numbers(want))
+        return np.zeros_like(wrong)
 
     def _hang_on_rounding(self, arguments: list[Any], number: int, want: Any, got: Any, wrong: Any) -> Any:
         """The elements of a result that the first module itself changes, given noise in its last digits."""
-        unsteady = np.zeros_like(wrong)
+        unsteady, has_jumped = np.zeros_like(wrong), False
         # Noise moves what cancels to zero by much of its own size, which excuses no large error there.
-        least = _LEAST_JUMP * np.abs(_numbers(got) - _numbers(want))
-        for seed in range(_JITTERED_RUNS):
-            seeds = np.full(self._first.module.num_partitions, float(seed))
+        least = _LEAST_JUMP * np.abs(numbers(got) - numbers(want))
+        for run in range(_JITTERED_RUNS):
+            seeds = np.full(self._first.module.num_partitions, math.sin(run))
             moved = self._first.jittered([*arguments, seeds])[number]
-            is_far = np.abs(_numbers(moved) - _numbers(want)) >= least
-            unsteady |= is_far & _mismatches(want, moved, self._tolerance)
-            is_steady = seed >= _RUNS_TO_SEE_ANY and not unsteady.any()
+            is_far = np.abs(numbers(moved) - numbers(want)) >= least
+            is_lost = np.isfinite(numbers(want)) & ~np.isfinite(numbers(moved))
+            unsteady |= (is_far & (moved != want)) | is_lost
+            has_jumped |= mismatches(want, moved, _EXTREME_TOLERANCE).any()
+            is_steady = run >= _RUNS_TO_SEE_ANY and not has_jumped
             if is_steady or not (wrong & ~unsteady).any():
                 break
         return unsteady
 
     def _note_information(self, number: int, values: Any) -> None:
-        values = _numbers(values)
         finite = np.isfinite(values)
+        if not values.size:
+            self._uninformed.pop(number, None)
         # A mask may be half infinite by design, but NaNs mean that the inputs were wrong for it.
-        if number not in self._uninformed or np.isnan(values).mean() > 0.1 or finite.mean() < 0.25:
-            if not values.size:
-                self._uninformed.pop(number, None)
-        elif values[finite].any():
-            del self._uninformed[number]
-        else:
-            self._uninformed[number] = "zero"
+        elif number in self._uninformed and np.isnan(values).mean() <= 0.1 and finite.mean() >= 0.25:
+            if values[finite].any():
+                del self._uninformed[number]
+            else:
+                self._uninformed[number] = "zero"
 
     def _vacuous(self) -> str | None:
         """A flag, a scalar or a constant may well be zero. An array of computed numbers should not be."""
@@ -168,106 +185,39 @@ class _Comparison:
         for number, what in self._uninformed.items():
             result = self._first.results[number]
             matters = what != "zero" or (is_float(result.shape.dtype) and result.shape.element_count > 1)
-            if everything or (matters and self._origins.of([result], lambda value: value.operands)):
+            if everything or (matters and self._origins.arguments([result])):
                 return (
                     f"{self._first.describe(number)} was {what} on all data tried, so agreeing proves nothing"
                 )
         return "the module returns no arrays" if everything else None
 
-    def _rounding_difference(self) -> str | None:
-        """Floats are judged on their best trial: rounding can tip a top-k or a relu on any one."""
-        noise: list[list[float]] = []
-        for number, result in enumerate(self._first.results):
-            errors = [errors[number] for _, _, errors in self._errors if not math.isnan(errors[number])]
-            floor = self._allowed_rounding(result)
-            error = (min if _is_inexact(result) else max)(errors, default=0)
-            if error <= floor:
-                continue
-            noise = noise or [
-                list(map(_relative_error, expected, self._first.native(arguments)))
-                for arguments, expected, _ in self._errors
-            ]
-            own = float(np.nanmax([trial[number] for trial in noise]))
-            if error > floor + _ROUNDING_GROWTH * own:
-                return (
-                    f"{self._first.describe(number)} is the same in f64, but in the module's own types its "
-                    f"relative error grew from {own:.1e} to {error:.1e}"
-                )
+    def _other_quantization(self) -> str | None:
+        """A new round trip through fp8, or another scale for one: other rounding may have hidden it."""
+        types = quantized_types(self._first.module, self._second.module)
+        if not types or self._given_tolerance:
+            return None
+        arguments = self._inputs.draw(TRIALS[0], self._seed)
+        expected = Executable(widened(self._first.module, types))(arguments)
+        found = Executable(self._constants.restored(quantized=types))(arguments)
+        for number, (want, got) in enumerate(zip(expected, found, strict=True)):
+            noise = _f64_noise(want, self._first.native(arguments)[number])
+            if mismatches(want, got, _EXTREME_TOLERANCE, noise).any():
+                what = f"is rounded to {' and '.join(types)} in another way"
+                return f"{self._first.describe(number)} {what}. {_ADVICE}"
         return None
 
-    def _allowed_rounding(self, result: Instruction) -> float:
-        if _is_inexact(result):
-            return _ROUNDING_FLOOR * epsilon(result.shape.dtype) + self._tolerance
-        # Rounding may tip an argmax. But integers made from integers show it if they were sent as floats.
-        parameters = self._first.module.entry.parameters
-        sources = self._origins.of([result], lambda value: value.operands)
-        return math.inf if any(_is_inexact(parameters[n]) for n in sources) else self._given_tolerance
+
+def _f64_noise(exact: Any, rounded: Any) -> float:
+    errors = np.abs(numbers(rounded) - numbers(exact))
+    return _F64_SHARE_OF_NOISE * float(errors[np.isfinite(errors)].max(initial=0))
 
 
-def _is_inexact(value: Instruction) -> bool:
-    return is_float(value.shape.dtype) or value.shape.dtype.startswith("c")
-
-
-def _signature_differences(first: _Side, second: _Side) -> Iterator[str]:
+def _signature_differences(first: Runnable, second: Runnable) -> Iterator[str]:
     for what, old in first.signature.items():
         new = second.signature[what]
         if len(old) != len(new):
             yield f"the number of {what} changed from {len(old)} to {len(new)}"
         yield from (f"the {what} changed: {a} became {b}" for a, b in zip(old, new, strict=False) if a != b)
-
-
-def _rounding_of_new_constants(first: _Side, second: _Side) -> float:
-    """A pass that turns `x / 3` into `x * 0.333` has rounded, and running in f64 doesn't undo that."""
-    known = {value for value, _ in _float_constants(first.module)}
-    new = {(value, dtype) for value, dtype in _float_constants(second.module) if value not in known}
-    # A constant with digits to spare, such as 0.25 or 3, is exact.
-    rounded = [dtype for value, dtype in new if (math.frexp(value)[0] * 16) % 1]
-    return max((epsilon(dtype) * (0.5 if dtype in ("bf16", "f16") else 8) for dtype in rounded), default=0)
-
-
-def _float_constants(module: Module) -> Iterator[tuple[float, str]]:
-    for constant in module.find("constant"):
-        if (dtype := constant.shape.dtype) in ("bf16", "f16", "f32"):
-            values = np.array(constant_values(constant) or [], np.float64).astype(numpy_dtype(dtype))
-            yield from ((abs(float(value)), dtype) for value in np.unique(values) if np.isfinite(value))
-
-
-def _numbers(array: Any) -> Any:
-    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64, copy=False)
-
-
-def _largest(array: Any) -> float:
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
-
-
-def _mismatches(want: Any, got: Any, tolerance: float, noise: float = 0) -> Any:
-    if want.dtype.kind not in "fc":
-        return want != got
-    # The median, since one mask value of -1e30 must not excuse all the other elements.
-    sizes = np.abs(want[np.isfinite(want) & (want != 0)])
-    typical = np.median(sizes) if sizes.size else 0
-    close = np.isfinite(want) & (np.abs(got - want) <= tolerance * (np.abs(want) + typical) + noise)
-    return ~(close | (got == want) | np.isnan(want))
-
-
-def _relative_error(exact: Any, rounded: Any) -> float:
-    """NaN where there is nothing to measure against."""
-    finite = np.isfinite(exact := _numbers(exact))
-    error = np.linalg.norm(_numbers(rounded)[finite] - exact[finite])
-    size = np.linalg.norm(exact[finite])
-    if not 0 < size < math.inf:
-        return math.nan
-    return float(error / size) if np.isfinite(error) else math.inf
-
-
-def _describe_mismatch(want: Any, got: Any, wrong: Any) -> str:
-    gaps = np.nan_to_num(np.abs(_numbers(got) - _numbers(want)), nan=math.inf)
-    worst = np.unravel_index(np.argmax(np.where(wrong, gaps, -1)), want.shape)
-    device, *index = map(int, worst)
-    return (
-        f"differs in {int(wrong.sum()):,} of {wrong.size:,} elements, most on device {device} at {index}: "
-        f"{want[worst]!s} became {got[worst]!s}"
-    )
 
 
 def _counted(count: int, noun: str) -> str:

@@ -15,7 +15,6 @@ MOST_BYTES = 2 << 30
 MOST_FLOPS = 2e11
 
 _CPU_ROUTINES = ("TopK", "lapack_")
-_HOLD_NO_DATA = ("bitcast", "get-tuple-element", "opt-barrier", "tuple")
 
 
 def _target(instruction: Instruction) -> str:
@@ -61,7 +60,7 @@ def _too_large(module: Module) -> str | None:
 def _bytes_needed(module: Module) -> int:
     """In f64: the arguments, two sets of results, and a few of the largest arrays in between."""
     entry = module.entry
-    arrays = (i for i in module.instructions() if i.opcode not in _HOLD_NO_DATA)
+    arrays = (i for i in module.instructions() if i.opcode not in opcodes.FREE)
     largest = max((leaf.element_count for i in arrays for leaf in i.shape.leaves()), default=0)
     arguments = sum(parameter.shape.element_count for parameter in entry.parameters)
     return 8 * (2 * arguments + 4 * entry.root.shape.element_count + 4 * largest)

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
-from hlotool.hlo import Builder, Instruction, Module, Shape
-from hlotool.hlo.shape import is_float
+from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
+from hlotool.hlo.shape import dtype_bits, is_float
 from hlotool.xla.portable import leaves_of, packed
 
 # These depend on how their numbers are stored, so they keep their types, between conversions.
 _RIGID = ("bitcast-convert", "constant", "custom-call", "scaled-dot", "stochastic-convert", "topk")
 
 
-def widened(module: Module) -> Module:
-    """A copy of a `portable` module that takes the same arguments, and computes and returns f64."""
+def widened(module: Module, quantized: Collection[str] = ()) -> Module:
+    """A copy of a `portable` module that takes the same arguments, and computes and returns f64.
+
+    It still rounds where it converts to one of the types in `quantized`.
+    """
     module = module.copy()
     rigid = [*module.find(*_RIGID), *module.entry.parameters]
+    rigid += [convert for convert in module.find("convert") if convert.shape.dtype in quantized]
     fixed = set(module.callees_first(roots)) if (roots := tuple(c for i in rigid for c in i.callees)) else ()
     declared = {i: (i.shape, [operand.shape for operand in i.operands]) for i in rigid}
     for instruction in module.instructions():
@@ -27,6 +33,25 @@ def widened(module: Module) -> Module:
         if instruction.computation not in fixed:
             _restore(instruction, shape, operand_shapes)
     return module
+
+
+def quantized_types(before: Module, after: Module) -> list[str]:
+    """The float types to which `after` rounds, no less often than `before`, which doesn't compute in them."""
+    old, new = (Counter(i.shape.dtype for i in m.find("convert") if _narrows(i)) for m in (before, after))
+    arithmetic = before.find(
+        "add", "subtract", "multiply", "divide", *opcodes.MATMUL, *opcodes.TRANSCENDENTAL
+    )
+    return sorted({dtype for dtype in new if new[dtype] >= old[dtype]} - {i.shape.dtype for i in arithmetic})
+
+
+def _narrows(convert: Instruction) -> bool:
+    source, target = convert.operands[0].shape.dtype, convert.shape.dtype
+    return (
+        is_float(source)
+        and is_float(target)
+        and source != target
+        and dtype_bits(target) <= dtype_bits(source)
+    )
 
 
 def _wide(shape: Shape) -> Shape:

@@ -297,7 +297,8 @@ def test_a_truncation_that_rounding_tips_hides_no_fault_and_is_none(compare_resu
       g1 = T[8,32] dot(x1, {second_half}), {MATMUL}
       g = T[8,32] add(g1, g0)"""
     before, after = (module(start + product + quantize, callees=largest) for product in (whole, halves))
-    assert compare_results(before, after).status == status
+    verdict = compare_results(before, after)
+    assert verdict.status == status, verdict
 
 
 def test_a_library_routine_runs_in_a_process_that_never_lowered_one():
