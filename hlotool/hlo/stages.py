@@ -50,7 +50,7 @@ def other_backend(module: Module) -> Literal["CPU", "GPU"] | None:
     if any(name.startswith(("loop_", "input_")) for name in names):
         return "GPU"
     is_jax_without_fusions = "allow_spmd_sharding_propagation_to_output" in module.attrs and not (
-        module.hints or module.find("fusion", *opcodes.ELEMENTWISE)
+        module.hints or module.find("fusion") or module.entry.find(*opcodes.ELEMENTWISE - {"copy"})
     )
     has_cpu_config = any(call.mentions("outer_dimension_partitions") for call in calls)
     return "CPU" if names or has_cpu_config or is_jax_without_fusions else None

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hlotool.analysis.loops import TripCounts
-from hlotool.hlo import HloError, Instruction, Module, opcodes, parse, verify
+from hlotool.hlo import HloError, Instruction, Module, opcodes, parse
 from hlotool.hlo.attributes import convolution_labels
 from hlotool.inputs import raw
 from hlotool.inputs.choice import Candidate
@@ -28,10 +28,9 @@ def by_work(candidates: Sequence[Candidate], files: Sequence[Path]) -> list[Cand
 
 def _work_in(file: Path) -> int:
     try:
-        module = parse(normalise(raw.decode(raw.read_bytes(file), None)))
-        verify(module)
-        return _rough_work(module)
-    except HloError:  # a proto would cost a child process, and a damaged file is reported if it is chosen
+        return _rough_work(parse(normalise(raw.decode(raw.read_bytes(file), None))))
+    except (HloError, LookupError, ValueError):
+        # A proto would cost a child process, and a damaged module is reported if it is chosen.
         return file.stat().st_size
 
 

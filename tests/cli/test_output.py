@@ -101,11 +101,13 @@ def test_the_file_is_written_if_standard_error_is_a_closed_pipe(files):
 
 
 def test_ctrl_c_exits_130(files):
-    Path("slow.py").write_text("import time\ndef wait(module):\n    print('in')\n    time.sleep(60)\n")
+    listen = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background job ignores it
+    Path("slow.py").write_text(
+        f"import signal, time\n{listen}\ndef wait(module):\n    print('in')\n    time.sleep(60)\n"
+    )
     with subprocess.Popen(
         [*HLOTOOL, "opt", "x.hlo", "--passes", "slow.py:wait", "-o", "new"],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     ) as process:
         assert b"in\n" in iter(process.stderr.readline, b"")
         process.send_signal(signal.SIGINT)
