@@ -16,7 +16,9 @@ def text_to_proto(text: str) -> bytes:
     try:
         return bytes(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
     except _jax.JaxRuntimeError as error:
-        if unknown := _UNKNOWN_WORD.search(str(error)):
+        unknown = _UNKNOWN_WORD.search(str(error))
+        # XLA also takes an undefined operand for an unknown opcode.
+        if unknown and (unknown[1] == "attribute" or f" {unknown[2]}(" in text):
             raise HloError(
                 f"jaxlib {version.__version__} doesn't know the {unknown[1]} `{unknown[2]}`, so the module "
                 "is probably from a newer JAX: upgrade to the version that wrote it",

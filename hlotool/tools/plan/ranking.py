@@ -10,6 +10,7 @@ import numpy as np
 from hlotool.machine.machine import Machine
 from hlotool.tools.plan.results import Entry, Figures, Trial
 from hlotool.tools.plan.space import Candidate
+from hlotool.units import counted
 
 _NETWORK = ("ici", "dcn")
 _COSTS = {
@@ -127,8 +128,7 @@ def _entry(candidate: Candidate, trial: Trial, machine: Machine) -> Entry:
         need, has = trial.figures.peak_hbm_bytes / 2**30, machine.hbm_bytes / 2**30
         status, reason = "too-large", f"needs {need:,.1f} GiB of HBM, and has {has:,.1f}"
     if count := trial.figures and trial.figures.replicated_arrays:
-        arrays = "1 array" if count == 1 else f"{count} arrays"
-        warning = f"XLA replicates {arrays} to reshard: add sharding constraints"
+        warning = f"XLA replicates {counted(count, 'array')} to reshard: add sharding constraints"
         reason = f"{reason}; {warning}" if reason else warning
     return Entry(
         candidate=candidate, status=status, reason=reason, tokens=trial.tokens, figures=trial.figures
