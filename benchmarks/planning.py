@@ -1,6 +1,6 @@
 """How fast `hlotool plan` is, what it chooses, and how well it agrees with the TPU compiler.
 
-Prints the tables of docs/planning.md. `speed` and `agreement` need libtpu, for the comparison only.
+Prints the figures of docs/benchmarks.md. `speed` and `agreement` need libtpu, for the comparison only.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Parsing and analysis speed beside XLA's C++ parser, and how both scale. See docs/speed.md."""
+"""Parsing and analysis speed beside XLA's C++ parser, and how both scale. See docs/benchmarks.md."""
 
 import argparse
 import cProfile
