@@ -31,7 +31,7 @@ def test_the_example_chip_file_loads(tmp_path):
 
 def test_every_field_of_a_chip_is_described():
     text = (ROOT / "docs/chips.md").read_text()
-    assert [field.name for field in dataclasses.fields(Chip) if f"`{field.name}`" not in text] == ["name"]
+    assert [field.name for field in dataclasses.fields(Chip) if f"`{field.name}`" not in text] == []
 
 
 def test_the_stable_names_are_exactly_those_exported():
