@@ -12,8 +12,6 @@ The rows are followed for every device, and must be just those that the plain fo
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hlotool.analysis.divergence import computations_free_to_change
 from hlotool.analysis.per_device import PerDevice
 from hlotool.hlo import Builder, Instruction, Module
@@ -24,18 +22,6 @@ from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.replacing import replace_each
 
 _MOVES_ROWS = ("collective-permute", "concatenate", "dynamic-slice", "slice")
-
-
-class _Run(NamedTuple):
-    """Consecutive rows of one group's sum. Rows that nobody sent have no group."""
-
-    group: int | None
-    start: int
-    stop: int
-
-
-class _SomethingElse(Exception):
-    pass
 
 
 def unpad_reduce_scatters(module: Module, context: PassContext | None = None) -> None:
@@ -74,54 +60,43 @@ class _Rows:
         whole = value.shape.with_dim(self._along, size * len(self._groups[0]))
         if pad.operands[0].shape.dims != whole.dims or any(low or inner for low, _, inner in padding(pad)):
             return False
-        try:
-            return all(
-                _joined(self._of(value, device)) == [_Run(group, index * size, (index + 1) * size)]
-                for device, (group, index) in self._places.items()
-            )
-        except (_SomethingElse, LookupError):
+        return all(
+            self._holds(value, device, range(size), (group, index * size))
+            for device, (group, index) in self._places.items()
+        )
+
+    def _holds(self, value: Instruction, device: int, rows: range, wanted: tuple[int, int]) -> bool:
+        """Whether, on the device, these rows are those of a `wanted` group's sum from a `wanted` row on."""
+        along, whole, (group, first) = self._along, self._scatter.shape, wanted
+        if (
+            value.shape.rank != whole.rank
+            or value.shape.with_dim(along, whole.dims[along]).dims != whole.dims
+        ):
             return False
-
-    def _of(self, value: Instruction, device: int) -> list[_Run]:
-        along, whole = self._along, self._scatter.shape
-        if value.shape.with_dim(along, 0).dims != whole.with_dim(along, 0).dims:
-            raise _SomethingElse
-        size = value.shape.dims[along]
-        if value is self._scatter:
-            group, index = self._places[device]
-            return [_Run(group, index * size, (index + 1) * size)]
+        if value is self._scatter and device in self._places:
+            own_group, index = self._places[device]
+            return (own_group, index * whole.dims[along] + rows.start) == wanted
         if value.opcode == "concatenate":
-            return [run for part in value.operands for run in self._of(part, device)]
+            at = 0
+            for part in value.operands:
+                inside = range(max(rows.start - at, 0), min(rows.stop - at, part.shape.dims[along]))
+                if inside and not self._holds(part, device, inside, (group, first + max(at - rows.start, 0))):
+                    return False
+                at += part.shape.dims[along]
+            return True
         if value.opcode == "collective-permute" and len(value.operands) == 1:
-            sender = next((source for source, target in device_groups(value) if target == device), None)
-            return [_Run(None, 0, size)] if sender is None else self._of(value.operands[0], sender)
+            senders = (source for source, target in device_groups(value) if target == device)
+            return any(self._holds(value.operands[0], sender, rows, wanted) for sender in senders)
         start = self._start(value, device)
-        return _taken(self._of(value.operands[0], device), start, start + size)
+        return start is not None and self._holds(
+            value.operands[0], device, range(start + rows.start, start + rows.stop), wanted
+        )
 
-    def _start(self, part: Instruction, device: int) -> int:
+    def _start(self, part: Instruction, device: int) -> int | None:
         along = self._along
         if part.opcode == "slice" and slice_bounds(part)[along][2] == 1:
             return slice_bounds(part)[along][0]
-        if part.opcode == "dynamic-slice" and (offsets := self._devices.values(part.operands[1 + along])):
-            return min(max(offsets[device], 0), part.operands[0].shape.dims[along] - part.shape.dims[along])
-        raise _SomethingElse
-
-
-def _taken(runs: list[_Run], start: int, stop: int) -> list[_Run]:
-    taken, at = [], 0
-    for run in runs:
-        low, high = max(start - at, 0), min(stop - at, run.stop - run.start)
-        if low < high:
-            taken.append(_Run(run.group, run.start + low, run.start + high))
-        at += run.stop - run.start
-    return taken
-
-
-def _joined(runs: list[_Run]) -> list[_Run]:
-    joined = runs[:1]
-    for run in runs[1:]:
-        if (run.group, run.start) == (joined[-1].group, joined[-1].stop):
-            joined[-1] = joined[-1]._replace(stop=run.stop)
-        else:
-            joined.append(run)
-    return joined
+        offsets = self._devices.values(part.operands[1 + along]) if part.opcode == "dynamic-slice" else None
+        if not offsets or device >= len(offsets):
+            return None
+        return min(max(offsets[device], 0), part.operands[0].shape.dims[along] - part.shape.dims[along])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from hlotool.analysis.effects import ordered_by_hand
-from hlotool.hlo import Computation, Instruction, attributes, opcodes
+from hlotool.costmodel.mxu import matmul_of
+from hlotool.hlo import Computation, Instruction, opcodes
 from hlotool.passes.overdecompose.rules import chunking_for
 from hlotool.passes.overdecompose.split import Chunking, Split
 
@@ -85,10 +85,4 @@ def is_remade(op: Instruction, split: Split) -> bool:
 
 
 def _flops(matmul: Instruction) -> int:
-    kernel = matmul.operands[1].shape
-    if matmul.opcode == "dot":
-        depth = math.prod(kernel.dims[d] for d in matmul.ints("rhs_contracting_dims"))
-    else:
-        labels = attributes.convolution_labels(matmul).rhs
-        depth = math.prod(size for label, size in zip(labels, kernel.dims, strict=True) if label != "o")
-    return 2 * depth * matmul.shape.element_count
+    return round(matmul_of(matmul, matmul.operands[0].shape, matmul.operands[1].shape, matmul.shape).flops)

@@ -9,6 +9,7 @@ from hlotool.passes.overdecompose.regions import Region
 from hlotool.passes.overdecompose.rules import gives_like_arrays
 from hlotool.passes.overdecompose.split import RESULT, dims_of
 from hlotool.rewrite.base import PassContext
+from hlotool.units import seconds_text
 
 
 def report(flow: Dataflow, choice: ChunkChoice, context: PassContext, *, is_taken: bool) -> None:
@@ -45,10 +46,10 @@ def _describe(region: Region, chunks: int) -> str:
 
 
 def _why_unprofitable(choice: ChunkChoice) -> str:
-    gain = (choice.gain_seconds or 0.0) * 1e6
+    gain = choice.gain_seconds or 0.0
     if gain < 0:
-        return f"{choice.chunks} chunks would take {-gain:,.1f} us longer"
-    return f"{choice.chunks} chunks would gain {gain:,.1f} us, under {LEAST_GAIN:.0%} of the time"
+        return f"{choice.chunks} chunks would take {seconds_text(-gain)} longer"
+    return f"{choice.chunks} chunks would gain {seconds_text(gain)}, under {LEAST_GAIN:.0%} of the time"
 
 
 def _why_whole(flow: Dataflow, collective: Instruction, choice: ChunkChoice) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 import hlotool
 from hlotool.hlo import opcodes
+from hlotool.passes import Fusion, Schedule
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.decompose import DecomposeCollectives
 from hlotool.passes.overdecompose import OverDecompose
@@ -23,9 +24,10 @@ def sample(samples):
 
 
 def run(module, chosen, *, force=True, **machine):
-    return run_pass(
-        module, chosen, hlotool.PassContext(cost_model(module, **V6E | machine), force=force), to_dataflow
+    context = hlotool.PassContext(
+        lambda: cost_model(module, **V6E | machine), force=force, later_passes=[Fusion(), Schedule()]
     )
+    return run_pass(module, chosen, context, to_dataflow)
 
 
 def collectives(module):
