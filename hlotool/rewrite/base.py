@@ -45,6 +45,7 @@ class PassContext:
         self.force = force
         """Whether to rewrite wherever it is legal, even where it doesn't pay."""
         self.later_passes = later_passes
+        """The rest of the pipeline."""
         self.wants_remarks = True
         """False on a scratch copy, where a pass needn't work out gains that nobody will read."""
         self.changes: list[Remark] = []

@@ -15,6 +15,7 @@ from hlotool.passes.decompose.planner import Choice, Planner
 from hlotool.passes.decompose.scatter import ScatterRing
 from hlotool.passes.decompose.sites import Refusal, Site
 from hlotool.rewrite.combined import detach
+from hlotool.units import seconds_text
 
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter")
 
@@ -117,8 +118,8 @@ class Driver:
         choice = self._planner.best(sites, self._finder.gathered_dimensions(sites[0].dots))
         if not self._force and not choice.pays:
             self.refusals[label] = (
-                f"the best ring would take at least {choice.seconds_after * 1e6:,.1f} us, "
-                f"against {choice.seconds_before * 1e6:,.1f} us for the collective and its matmul"
+                f"the best ring would take at least {seconds_text(choice.seconds_after)}, "
+                f"against {seconds_text(choice.seconds_before)} for the collective and its matmul"
             )
             return
         ring = self._rewrite(choice)

@@ -19,6 +19,7 @@ from hlotool.passes.fusion import rules
 from hlotool.passes.fusion.groups import MOST_INPUTS, FusionPlan, Group, reading
 from hlotool.passes.fusion.prices import Prices
 from hlotool.passes.fusion.rules import Read, Weight
+from hlotool.units import bytes_text
 
 if TYPE_CHECKING:
     from hlotool.costmodel.cost import OpCost
@@ -198,7 +199,7 @@ class Merger:
         after, limit = self.cost_of(new), self._machine.vmem_limit
         if after.vmem_bytes > limit:
             raise _Refusal(
-                f"it would need {after.vmem_bytes >> 10} KiB of VMEM, and the limit is {limit >> 10} KiB"
+                f"it would need {bytes_text(after.vmem_bytes)} of VMEM, and the limit is {bytes_text(limit)}"
             )
         return sum(_score(self.cost_of(group)) for group in old) - _score(after)
 
