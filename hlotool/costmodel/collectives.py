@@ -1,57 +1,76 @@
-"""The transfer that a collective, a send or a recv makes."""
+"""The cost of a collective or a message: who drives it, and the transfer that it makes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from hlotool.analysis.asynchronous import FUSED_DONE, FUSED_START
 from hlotool.analysis.collectives import Collective
-from hlotool.costmodel import layouts
+from hlotool.costmodel import layouts, offload
 from hlotool.costmodel.cost import FREE, OpCost, Transfer
 from hlotool.costmodel.network import ALGORITHMS, Network
 from hlotool.costmodel.region import Node, Region
-from hlotool.hlo import Instruction
+from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.attributes import frontend_attributes
-from hlotool.hlo.groups import means_all_devices, send_pairs
+from hlotool.hlo.groups import means_all_devices, replica_groups, send_pairs
 
+_FULL_BUFFER = "A ragged all-to-all is assumed to send its whole input, spread evenly."
+_ALONE = (
+    "A collective with no replica groups has only one device in its group here, so it costs nothing: "
+    "check the header's num_partitions and replica_count, and its channel_id."
+)
 _TO_NEXT_DEVICE = "A send or recv that doesn't name its devices is taken to be between neighbours."
 _TWO_SLICES = "The module sends between slices, so that is timed as for 2 of them: see --slices."
 
 
-def fused_phase(region: Region) -> str:
-    """A collective fused with compute is repeated in a start, any number of steps, and a done."""
+def phase_of(collective: Instruction, region: Region, holder: Instruction) -> tuple[str, Hashable]:
+    """With its chain: a collective fused with compute is repeated in a start, any steps, and a done."""
+    if holder.opcode != "fusion":
+        return "start" if opcodes.is_async_start(holder.opcode) else "", None
+    chain = collective.attr("channel_id"), frontend_attributes(collective).get("chain_id")
     for node in region.nodes:
         if node.target in (FUSED_START, FUSED_DONE):
-            return "start" if node.target == FUSED_START else "done"
+            return "start" if node.target == FUSED_START else "done", chain
     waits = any(n.opcode == "input" and n.shape.memory_space == layouts.SEMAPHORES for n in region.nodes)
-    return "step" if waits else ""
+    return ("step", chain) if waits else ("", None)
 
 
-def chain_of(collective: Instruction) -> tuple[str | None, str | None]:
-    return collective.attr("channel_id"), frontend_attributes(collective).get("chain_id")
-
-
-def transfer_of(nodes: Sequence[Node], holder: Instruction, network: Network, driver: str) -> Transfer:
+def transfer_cost(
+    nodes: Sequence[Node], holder: Instruction, network: Network, phase: str, chain: Hashable
+) -> OpCost:
     """The collectives of one op, one after another."""
-    parts = []
-    for node in nodes:
-        collective = Collective(node.instruction, holder)
-        groups = network.everyone if means_all_devices(node.instruction) else collective.groups
-        parts.append(
-            network.transfer(collective.kind, collective.operand_bytes, groups, driver, _piece_bytes(node))
-        )
-    links = 0
-    for part in parts:
-        links |= part.links
-    return replace(
+    machine = network.machine
+    driver = "fused" if chain else machine.driver if phase else "blocking"
+    offloaded = phase == "start" and offload.is_on_sparsecore(holder) and machine.chip.sparsecore_collectives
+    if offloaded and machine.collectives == "as-compiled":
+        driver = "sparsecore"
+    elif not phase and machine.collectives == "sparsecore":
+        driver = "sparsecore"  # it blocks for want of anything to overlap, but is offloaded all the same
+    parts = [_transfer(node, holder, network, driver) for node in nodes]
+    transfer = replace(
         max(parts, key=lambda part: part.seconds),
         seconds=sum(part.seconds for part in parts),
         size_bytes=sum(part.size_bytes for part in parts),
         hbm_bytes=sum(part.hbm_bytes for part in parts),
-        links=links,
+        links=reduce(or_, (part.links for part in parts)),
     )
+    if not transfer.seconds:
+        is_stated = transfer.kind == "collective-permute" or replica_groups(nodes[0].instruction)
+        return FREE if is_stated else OpCost(assumptions=(_ALONE,))
+    if offloaded and transfer.sparsecores:
+        transfer = replace(transfer, sparsecores=min(offload.sparsecores_used(holder), machine.sparsecores))
+    cost = OpCost.of_transfer(transfer, phase, chain)
+    return replace(cost, assumptions=(_FULL_BUFFER,)) if transfer.kind == "ragged-all-to-all" else cost
+
+
+def _transfer(node: Node, holder: Instruction, network: Network, driver: str) -> Transfer:
+    collective = Collective(node.instruction, holder)
+    groups = network.everyone if means_all_devices(node.instruction) else collective.groups
+    return network.transfer(collective.kind, collective.operand_bytes, groups, driver, _piece_bytes(node))
 
 
 def _piece_bytes(node: Node) -> float:
@@ -69,23 +88,27 @@ def _piece_bytes(node: Node) -> float:
     return max(shard.unpadded_bytes / pieces, 1) if pieces > 1 else math.inf
 
 
-def send_or_recv(instruction: Instruction, network: Network) -> OpCost | None:
-    """The send carries the transfer, or failing one the recv. None if it is to or from the host."""
+def message_cost(instruction: Instruction, network: Network) -> OpCost:
+    """A send, recv, infeed or outfeed. Between devices the send carries it, or failing one the recv."""
+    is_start = instruction.opcode in opcodes.POINT_TO_POINT
     fields = frontend_attributes(instruction)
     size = instruction.shape.elements[0].unpadded_bytes if instruction.shape.elements else 0
-    if "_xla_megascale_transfer_type" in fields:
+    if is_start and "_xla_megascale_transfer_type" in fields:
         kind = fields["_xla_megascale_transfer_type"].lower().replace("_", "-")
         kind = kind if kind in ALGORITHMS else "collective-permute"
         chain, transfer = fields.get("_xla_host_transfer_rendezvous"), network.between_slices(kind, size)
-        guess = _TWO_SLICES if network.slices == 1 else None
+        guess = _TWO_SLICES if network.machine.slices == 1 else None
         carries = instruction.opcode == "send"
-    elif instruction.flag("is_host_transfer"):
-        return None
+    elif not is_start or instruction.flag("is_host_transfer"):
+        to_host = instruction.opcode in ("send", "outfeed")
+        data = instruction.operands[0] if to_host else instruction
+        transfer = offload.host_transfer(data.shape.unpadded_bytes, network.machine, to_host=to_host)
+        return OpCost.of_transfer(transfer, "start" if is_start else "")
     else:
         pairs = send_pairs(instruction)
         chain, transfer = instruction.attr("channel_id"), network.send(size, pairs)
         guess = None if pairs else _TO_NEXT_DEVICE
         carries = instruction.opcode == "send" or all(i.opcode != "send" for i in instruction.computation)
     if not carries:
-        return replace(FREE, phase="start", chain=chain)
+        return OpCost(phase="start", chain=chain)
     return replace(OpCost.of_transfer(transfer, "start", chain), assumptions=(guess,) if guess else ())

@@ -43,8 +43,7 @@ _PIECE_OVERHEAD_BYTES = 512
 class Network:
     def __init__(self, machine: Machine) -> None:
         self.torus = Torus(machine)
-        self.slices = machine.slices
-        self._machine = machine
+        self.machine = machine
         self._chip = machine.chip
         # By identity first, since hashing a table of groups takes a step for each device.
         self._footprints: dict[int, tuple[Groups, Footprint]] = {}
@@ -52,7 +51,7 @@ class Network:
 
     @cached_property
     def everyone(self) -> Groups:
-        return (tuple(range(self._machine.slice_devices)),)
+        return (tuple(range(self.machine.slice_devices)),)
 
     def transfer(
         self, kind: str, operand_bytes: float, groups: Groups, driver: str, piece_bytes: float = math.inf
@@ -75,7 +74,7 @@ class Network:
         wire = passes * within(whole, footprint, link_rate)
         between = passes * self._between_slices(algorithm, whole, footprint)
         hbm_bytes = whole * algorithm.hbm_touches
-        moving = max(wire + between, hbm_bytes / self._machine.hbm_rate)
+        moving = max(wire + between, hbm_bytes / self.machine.hbm_rate)
         launch = chip.sparsecore_launch_seconds if on_sparsecore else chip.collective_launch_seconds
         latency = passes * sum(span.hops for span in footprint.spans) * chip.hop_seconds
         return Transfer(
@@ -94,11 +93,11 @@ class Network:
 
     def send(self, size: float, pairs: Groups) -> Transfer:
         """A point-to-point transfer. Where the dump doesn't say to whom, it is to the next device."""
-        return self._permute(size, pairs or ((0, min(1, self._machine.devices - 1)),), "dma")
+        return self._permute(size, pairs or ((0, min(1, self.machine.devices - 1)),), "dma")
 
     def between_slices(self, kind: str, sent_bytes: float) -> Transfer:
         """A transfer that the compiler has already reduced to one among a device's peers in other slices."""
-        algorithm, slices = ALGORITHMS[kind], max(self.slices, 2)
+        algorithm, slices = ALGORITHMS[kind], max(self.machine.slices, 2)
         whole = sent_bytes * slices if algorithm.gathers else sent_bytes
         crossing = whole if algorithm.route == "pairs" else whole * (slices - 1) / slices
         seconds = self._chip.dcn_seconds + algorithm.passes * crossing / self._dcn_rate
@@ -106,11 +105,11 @@ class Network:
 
     @property
     def _dcn_rate(self) -> float:
-        return self._chip.dcn_bandwidth / self._machine.devices_per_chip
+        return self._chip.dcn_bandwidth / self.machine.devices_per_chip
 
     @property
     def _die_rate(self) -> float:
-        return self._chip.die_to_die_bandwidth * self._chip.link_efficiency or self._machine.hbm_rate / 2
+        return self._chip.die_to_die_bandwidth * self._chip.link_efficiency or self.machine.hbm_rate / 2
 
     def _ring_seconds(self, whole: float, footprint: Footprint, link_rate: float) -> float:
         """Each chip takes in all that it doesn't hold, over every axis at once, and shares it inside."""
@@ -138,7 +137,7 @@ class Network:
         wire = routes.load * size / (chip.link_bandwidth * chip.link_efficiency)
         between = chip.dcn_seconds + size / self._dcn_rate if routes.crosses_slices else 0
         inside = size / self._die_rate if routes.crosses_dies else 0
-        moving = max(wire, between, inside, 2 * size / self._machine.hbm_rate)
+        moving = max(wire, between, inside, 2 * size / self.machine.hbm_rate)
         seconds = chip.permute_slowdown * (chip.op_seconds + routes.hops * chip.hop_seconds + moving)
         # A permute is one remote DMA: once it is issued, nothing has to drive it.
         driver = "blocking" if driver == "blocking" else "dma"

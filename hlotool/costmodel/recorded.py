@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from hlotool.hlo import Module
 
@@ -39,3 +40,16 @@ def slice_count(module: Module) -> int | None:
         elif send.mentions("_xla_megascale_target"):
             counts.add(2)
     return max(counts | {2}) if counts else None
+
+
+def used_vmem_bytes(config: dict[str, Any], key: str = "used_scoped_memory_configs") -> int:
+    """The scoped VMEM that a backend config says that its op uses, or under another key, may use."""
+    entries = config.get(key)
+    sizes = [
+        int(entry["size"])
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict)
+        and str(entry.get("memory_space")) == "1"
+        and str(entry.get("size")).isdecimal()
+    ]
+    return max(sizes, default=0)

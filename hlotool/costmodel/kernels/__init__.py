@@ -18,7 +18,7 @@ from hlotool.hlo import HloError, Instruction, Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.kernel import Kernel
 
-__all__ = ["KernelOptions", "KernelWork", "is_kernel", "kernel_work", "kernel_works"]
+__all__ = ["KernelOptions", "KernelWork", "is_kernel", "kernel_works"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ def kernel_works(
 ) -> dict[Instruction, KernelWork]:
     """One run of each kernel in a module. `read` is `hlotool.xla.kernels.read_kernel`.
 
-    Better than `kernel_work` on each: a backward kernel takes its mask from the forward one.
+    They are counted together, since a backward kernel takes its mask from the forward one.
     """
     with gc_paused():
         return works_of(kernel_calls(module, read), options)
@@ -62,25 +62,7 @@ def kernel_works(
 def kernel_calls(module: Module, read: Callable[[str], Kernel]) -> dict[Instruction, Call | str]:
     """Each kernel with the arrays that it is given, or the reason why it can't be read."""
     flow, calls = ValueFlow(module), filter(is_kernel, module.find("custom-call"))
-    return {call: _bound(call, _read(call, read), flow) for call in calls}
-
-
-def _read(instruction: Instruction, read: Callable[[str], Kernel]) -> Kernel | str:
-    body = kernel_config(instruction).get("body")
-    try:
-        return read(body) if body and isinstance(body, str) else "the kernel has no body"
-    except HloError as error:
-        return error.message
-
-
-def kernel_work(
-    instruction: Instruction, kernel: Kernel | None, *, options: KernelOptions = _DEFAULTS
-) -> KernelWork:
-    """One run of a `tpu_custom_call`. `kernel` is None if its body couldn't be read."""
-    call = _bound(
-        instruction, kernel or "the kernel's body can't be read", ValueFlow(instruction.computation.module)
-    )
-    return works_of({instruction: call}, options)[instruction]
+    return {call: _bound(call, read, flow) for call in calls}
 
 
 def works_of(calls: dict[Instruction, Call | str], options: KernelOptions) -> dict[Instruction, KernelWork]:
@@ -96,9 +78,14 @@ def _key(call: Call) -> object:
     return call.kernel, call.arrays, call.grid, tuple(call.tables.items())
 
 
-def _bound(instruction: Instruction, kernel: Kernel | str, flow: ValueFlow) -> Call | str:
+def _bound(instruction: Instruction, read: Callable[[str], Kernel], flow: ValueFlow) -> Call | str:
+    body = kernel_config(instruction).get("body")
+    if not body or not isinstance(body, str):
+        return "the kernel has no body"
     try:
-        return kernel if isinstance(kernel, str) else bind(instruction, kernel, flow)
+        return bind(instruction, read(body), flow)
+    except HloError as error:
+        return error.message
     except UncountableError as error:
         return f"the kernel's work can't be counted: {error}"
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from hlotool.costmodel import recorded
 from hlotool.costmodel.estimate import Estimate, OpEstimate
-from hlotool.costmodel.op_costs import used_vmem_bytes
 
 
 class VmemLimits:
@@ -17,7 +16,9 @@ class VmemLimits:
 
     def of(self, op: OpEstimate) -> int:
         """A kernel may bring a limit of its own. Some dumps write the module's limit in the same place."""
-        own = op.cost.is_kernel and used_vmem_bytes(op.instruction.backend_config, "scoped_memory_configs")
+        own = op.cost.is_kernel and recorded.used_vmem_bytes(
+            op.instruction.backend_config, "scoped_memory_configs"
+        )
         if not own or own == self._recorded:
             return self._machine.vmem_limit
         return min(own, self._machine.chip.core_vmem_bytes)

@@ -4,8 +4,8 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from hlotool.costmodel.kernels import kernel_work
-from hlotool.hlo import parse
+from hlotool.costmodel.kernels import kernel_works
+from hlotool.hlo import HloError, parse
 from hlotool.hlo.kernel import Matmul
 
 F32, BF16, I32 = jnp.float32, jnp.bfloat16, jnp.int32
@@ -37,7 +37,10 @@ def test_blocks_are_double_buffered(faults, works):
 
 
 def test_an_unread_body_falls_back_on_the_estimate(faults):
-    found = kernel_work(parse((faults / "pallas_with_cost.hlo").read_text()).entry.root, None)
+    def unreadable(body):
+        raise HloError("the kernel's body can't be read")
+
+    (found,) = kernel_works(parse((faults / "pallas_with_cost.hlo").read_text()), unreadable).values()
     assert (found.matmul_flops, found.hbm_bytes, found.unmodelled) == (67_108_864, 786_432, None)
     assert "cost_estimate" in found.assumptions[0]
 
