@@ -12,8 +12,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from scipy.stats import kendalltau
-
 import hlotool
 from hlotool.machine.machine import resolve_machine
 from hlotool.tools.plan.lowering import StepTracer, hlo_text
@@ -166,6 +164,8 @@ def agreement(arguments):
 
 
 def compare(title, run, axes, cache):
+    from scipy.stats import kendalltau
+
     entries = run(axes=axes, dumps=cache).ranked
     paths = [cache / dump_name(entry.candidate, "compiled") for entry in entries]
     for entry, path in zip(entries, paths, strict=True):

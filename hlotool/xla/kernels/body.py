@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs._mlir import ir
 
 from hlotool.hlo import kernel as k
 from hlotool.xla.kernels.operations import (

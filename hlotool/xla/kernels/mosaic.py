@@ -7,8 +7,8 @@ import contextlib
 import sys
 from dataclasses import replace
 
-from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _mlir
+from jaxlib.mlir._mlir_libs._mlir import ir
 
 from hlotool.hlo import kernel as k
 from hlotool.hlo.errors import HloError

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs._mlir import ir  # jaxlib.mlir.ir would import NumPy, a fifth of the start
 
 Operation = Any  # an ir.OpView
 
