@@ -2,7 +2,7 @@
 
     python benchmarks/mutation.py [--seed N] [--mutants N] [--only REGEX]
 
-Exits 1 if an error is called equal, or a right rewrite different. Everything runs in this one process.
+Exits 1 if an error is called equal, or a right rewrite different. Progress goes to standard error.
 """
 
 import argparse
@@ -51,13 +51,14 @@ ENTRY main {
 
 
 def programs():
-    """Each small sample that a CPU can run, in f32 as it is and in bf16."""
+    """Each small sample that a CPU can run, in f32 as it is and most in bf16 too."""
     yield "counts", parse(COUNTS)
     for path in sorted(DUMPS.glob("*.small.hlo")):
         name, text = path.name.split(".")[0], path.read_text()
         if "tpu_custom_call" not in text:
             yield name, parse(text)
-            yield f"{name}.bf16", parse(text.replace("f32[", "bf16["))
+            if "transformer" not in name:  # they take longest to compile
+                yield f"{name}.bf16", parse(text.replace("f32[", "bf16["))
 
 
 def with_reciprocals(module):
@@ -100,6 +101,7 @@ def plant_errors(modules, count, seed):
         proof = results_of(modules[name]) == results_of(mutant)
         verdict = compare.compare(modules[name], mutant, seed)
         tally["proved the same" if proof else kind][verdict.status] += 1
+        print(f"{name}: {kind}: {place.name}: {what}: {verdict.status}", file=sys.stderr)
         if verdict.status != ("equal" if proof else "different"):
             print(
                 f"{name}: {kind}: {place.name}: {what}: {'the same' if proof else 'an error'}: {verdict}",
@@ -120,6 +122,7 @@ def try_right_rewrites(modules, seed):
                 seen.add(operations(rewritten))
                 verdict = compare.compare(module, rewritten, seed)
                 tally[passes][verdict.status] += 1
+                print(f"{name}: {passes}: {verdict.status}", file=sys.stderr)
                 if not verdict:
                     print(f"{name}: {passes}: {verdict}", flush=True)
     return tally

@@ -136,6 +136,17 @@ def simplified(op, xs):
         return xs[0]
     if opcode == "convert" and is_zero_or_one(xs[0]):
         return xs[0]
+    if (
+        opcode == "broadcast"
+        and op.operands[0].shape.dims == op.shape.dims
+        and op.ints("dimensions") == tuple(range(op.shape.rank))
+    ):
+        return xs[0]
+    if opcode in ("convert", "dot") and op.shape.dtype[0] in "fb":  # both are odd in each operand
+        for n, x in enumerate(xs):
+            if not is_known(x) and x.times < 0 and op.operands[n].shape.dtype[0] in "fb":
+                flipped = [*xs[:n], x._replace(times=-x.times), *xs[n + 1 :]]
+                return product(on_one_device(op, flipped), np.array(-1))
     if opcode in MOVES and values[0] is not None:
         return known(op, values[0])
     if opcode in MOVES and not is_known(xs[0]) and xs[0].times != 1:

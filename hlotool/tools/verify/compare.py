@@ -10,6 +10,7 @@ two terms and a deep network. So there are two checks:
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -35,6 +36,7 @@ _LOOSEST_TOLERANCE = 1e-5  # that we grant unasked, and still say "equal"
 # f64 rounds 5e8 times finer than f32. A result that is all cancellation gets this share of its f32 error.
 _F64_SHARE_OF_NOISE = 1e-6
 _MOST_SOLVES = 3
+_QUANTIZED_DRAWS = 4  # a scale hangs on one element, so any one draw may miss a fault in it
 _JITTERED_RUNS, _RUNS_TO_SEE_ANY = 32, 3
 _LEAST_JUMP = 0.01  # of the difference that it is to explain
 _MOST_UNSTEADY = 0.1  # of a result's elements. With more, what agreed says too little
@@ -196,14 +198,15 @@ class _Comparison:
         types = quantized_types(self._first.module, self._second.module)
         if not types or self._given_tolerance:
             return None
-        arguments = self._inputs.draw(TRIALS[0], self._seed)
-        expected = Executable(widened(self._first.module, types))(arguments)
-        found = Executable(self._constants.restored(quantized=types))(arguments)
-        for number, (want, got) in enumerate(zip(expected, found, strict=True)):
-            noise = _f64_noise(want, self._first.native(arguments)[number])
-            if mismatches(want, got, _EXTREME_TOLERANCE, noise).any():
-                what = f"is rounded to {' and '.join(types)} in another way"
-                return f"{self._first.describe(number)} {what}. {_ADVICE}"
+        first = Executable(widened(self._first.module, types))
+        second = Executable(self._constants.restored(quantized=types))
+        for draw, trial in itertools.product(range(_QUANTIZED_DRAWS), TRIALS):
+            arguments = self._inputs.draw(trial, self._seed + draw)
+            results = zip(first(arguments), second(arguments), self._first.native(arguments), strict=True)
+            for number, (want, got, rounded) in enumerate(results):
+                if mismatches(want, got, _EXTREME_TOLERANCE, _f64_noise(want, rounded)).any():
+                    what = f"is rounded to {' and '.join(types)} in another way"
+                    return f"{self._first.describe(number)} {what}. {_ADVICE}"
         return None
 
 
