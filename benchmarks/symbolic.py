@@ -30,6 +30,7 @@ MOVES = ("broadcast", "reshape", "transpose", "slice", "reverse")
 COMMUTE = ("add", "maximum", "minimum", "and", "or")
 NOTES = ("metadata", "sharding", "channel_id", "frontend_attributes", "backend_config", "replica_groups")
 _names = {}
+_unrounded = {}  # for integers that went through a float type: what they were before
 _rows = {}  # for a buffer that a loop fills: what it began as, and each row written since
 
 
@@ -174,7 +175,22 @@ def on_one_device(op, xs):
     found = computed(op, xs) if all(map(is_known, xs)) else None
     if found is None:
         found = simplified(op, xs)
-    return named(op, xs) if found is None else found
+    return with_rounding_noted(op, xs) if found is None else found
+
+
+def with_rounding_noted(op, xs):
+    """Rounding keeps integers in order, and those up to 256 exact. So comparing with these hides it."""
+    if op.opcode == "compare" and any(is_known(x) and (np.abs(x) < 256).all() for x in xs):
+        return named(op, [_unrounded.get(key(x), x) for x in xs])
+    result = named(op, xs)
+    types = [value.shape.dtype for value in (*op.operands, op)]
+    if op.opcode == "convert" and types in (["s32", "bf16"], ["s32", "f32"]):
+        _unrounded["as a float", result] = xs[0]
+    elif op.opcode == "convert" and op.shape.dtype == "s32" and ("as a float", key(xs[0])) in _unrounded:
+        _unrounded[result] = _unrounded["as a float", key(xs[0])]
+    elif op.opcode in MOVES and key(xs[0]) in _unrounded:
+        _unrounded[result] = on_one_device(op, [_unrounded[key(xs[0])]])
+    return result
 
 
 def by_rows(op, xs, row):

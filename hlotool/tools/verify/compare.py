@@ -28,6 +28,7 @@ from hlotool.tools.verify.rounding import RoundingCheck
 from hlotool.tools.verify.runnable import Runnable
 from hlotool.tools.verify.verdict import Equivalence
 from hlotool.tools.verify.widen import quantized_types, widened
+from hlotool.units import counted
 from hlotool.xla.execute import Executable
 
 _F64_TOLERANCE = 1e-12
@@ -80,21 +81,18 @@ class _Comparison:
             difference = difference or rounding.difference(trial, self._seed)
         if difference:
             return Equivalence("different", difference)
-        if (
-            doubt := self._vacuous()
-            or self._constants.doubt()
-            or self._nan_doubt
-            or self._other_quantization()
-        ):
-            return Equivalence("not verified", doubt)
+        doubt = self._vacuous() or self._constants.doubt() or self._nan_doubt or self._other_quantization()
+        return Equivalence("not verified", doubt) if doubt else self._agreement()
+
+    def _agreement(self) -> Equivalence:
         results, devices = len(self._first.results), self._first.module.num_partitions
         agreed = (
-            f"{_counted(results, 'result')} on {_counted(devices, 'device')} agreed to "
+            f"{counted(results, 'result')} on {counted(devices, 'device')} agreed to "
             f"{self._given_tolerance or _F64_TOLERANCE:.0e} in f64, and within rounding in the module's own "
             f"types, on {len(self._tried)} sets of random data"
         )
         if (loosest := max(self._loosened.values(), default=0)) > self._given_tolerance:
-            reached = f"new rounded constants reach {_counted(len(self._loosened), 'result')}"
+            reached = f"new rounded constants reach {counted(len(self._loosened), 'result')}"
             if loosest > _LOOSEST_TOLERANCE and not self._given_tolerance:
                 return Equivalence(
                     "not verified", f"{reached}, where they would hide a fault under {loosest:.0e}. {_ADVICE}"
@@ -221,7 +219,3 @@ def _signature_differences(first: Runnable, second: Runnable) -> Iterator[str]:
         if len(old) != len(new):
             yield f"the number of {what} changed from {len(old)} to {len(new)}"
         yield from (f"the {what} changed: {a} became {b}" for a, b in zip(old, new, strict=False) if a != b)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

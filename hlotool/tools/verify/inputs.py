@@ -135,7 +135,7 @@ class Inputs:
             values = np.abs(values) + np.float32(0.1)
         values *= max(1, *shape.dims[-2:]) ** -trial.shrink if shape.rank > 1 else 1
         if any(trial.powers):
-            values *= 10 ** random.uniform(*trial.powers, size)
+            values = values * 10 ** random.uniform(*trial.powers, size)
             values = values.clip(-largest(shape.dtype), largest(shape.dtype))
         if trial.has_nan and values.size > 1:
             values.flat[random.integers(values.size)] = math.nan

@@ -8,6 +8,7 @@ from hlotool.analysis.loops import TripCounts
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
 from hlotool.hlo.stages import device_count
+from hlotool.units import brief_bytes, brief_flops
 from hlotool.xla.markers import is_marker
 
 MOST_DEVICES = 64
@@ -42,18 +43,18 @@ def obstacle(module: Module) -> str | None:
     for applies, reason in _OBSTACLES:
         if found := next(filter(applies, instructions), None):
             return f"{found.name} {reason.format(target=_target(found))}"
-    return _too_large(module)
+    excess = _excess(module)
+    return excess and f"it is too large to run: {excess}. Verify the same program at a smaller size"
 
 
-def _too_large(module: Module) -> str | None:
+def _excess(module: Module) -> str | None:
     devices = device_count(module)
-    advice = "Verify the same program at a smaller size"
     if devices > MOST_DEVICES:
-        return f"it is too large to run: {devices} devices, and the limit is {MOST_DEVICES}. {advice}"
+        return f"{devices} devices, and the limit is {MOST_DEVICES}"
     if (size := _bytes_needed(module) * devices) > MOST_BYTES:
-        return f"it is too large to run: about {size / 2**30:,.1f} GiB, and the limit is 2. {advice}"
+        return f"{brief_bytes(size)}, and the limit is {brief_bytes(MOST_BYTES)}"
     if (flops := _matmul_flops(module) * devices) > MOST_FLOPS:
-        return f"it is too large to run: {flops:.1e} FLOPs, and the limit is {MOST_FLOPS:.0e}. {advice}"
+        return f"{brief_flops(flops)}, and the limit is {brief_flops(MOST_FLOPS)}"
     return None
 
 

@@ -29,8 +29,10 @@ class RoundingCheck:
 
     def difference(self, trial: Trial, seed: int) -> str | None:
         """Names a result whose error has grown on every draw of this kind of data."""
-        if trial.edge or trial.has_nan or (self._tolerance and any(trial.powers)):
-            return None
+        if trial.edge or trial.has_nan:
+            return None  # the first set of edge values has shown how they round
+        if self._tolerance and any(trial.powers):
+            return None  # a narrower type that was chosen on purpose has a narrower range too
         least: Any = math.inf
         own: Any = 0.0
         for draw in range(_DRAWS):

@@ -1,9 +1,13 @@
 """Faults that hide under a tolerance or away from ordinary data, each beside a right rewrite like it."""
 
+import numpy as np
 import pytest
 
 import hlotool
-from hlotool.hlo import Builder
+from hlotool.hlo import Builder, parse
+from hlotool.tools.verify.inputs import Inputs
+from hlotool.xla.dtypes import numpy_dtype
+from hlotool.xla.portable import portable
 
 
 def named(*lines, dtype="f32", arguments="x y"):
@@ -145,3 +149,19 @@ def test_a_trip_count_stays_small_while_data_takes_its_full_range(compare_result
         ROOT end = (s32[], s32[4]) while(start), condition=test, body=body }"""
     check(compare_results(text.replace("STEP", "abs"), text.replace("STEP", "abs")), "equal")
     check(compare_results(text.replace("STEP", "abs"), text.replace("STEP", "copy")), "different")
+
+
+@pytest.mark.parametrize("dtype", ["s4", "u8", "s32", "s64", "u64", "f8e4m3fn", "f16", "bf16", "f64", "c64"])
+def test_arguments_of_each_type_are_finite_and_reach_its_limits(dtype):
+    inputs = Inputs(portable(parse(named("r = copy(x)", dtype=dtype))))
+    drawn = np.concatenate([inputs.draw(trial, 0)[0] for trial in inputs.extremes()])
+    assert drawn.dtype == numpy_dtype(dtype)
+    if dtype[0] in "su":
+        bits, is_signed = int(dtype[1:]), dtype[0] == "s"
+        lowest = -(2 ** (bits - 1)) if is_signed else 0
+        assert (int(drawn.min()), int(drawn.max())) == (lowest, lowest + 2**bits - 1)
+    else:
+        sizes = np.abs(drawn.astype(np.complex128))
+        assert np.isfinite(sizes).all()
+        assert sizes.min() == 0
+        assert sizes.max() >= 448
