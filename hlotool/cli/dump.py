@@ -18,12 +18,6 @@ from hlotool.tools.dump import PARTITIONERS, STAGES, dump_script
 _HEARTBEAT_SECONDS = 10.0
 
 
-def _parse_flags(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    if malformed := [pair for pair in pairs if "=" not in pair]:
-        raise click.BadParameter(f"{malformed[0]!r} is not NAME=VALUE")
-    return dict(pair.lstrip("-").split("=", 1) for pair in pairs)
-
-
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -51,14 +45,6 @@ class _Command(click.Command):
     default="cpu",
     show_default=True,
     help="Whose partitioner makes the partitioned stage. `tpu` needs libtpu.",
-)
-@click.option(
-    "--flag",
-    "compiler_options",
-    multiple=True,
-    callback=_parse_flags,
-    metavar="NAME=VALUE",
-    help="A flag for the TPU compiler. May be repeated.",
 )
 @click.option(
     "--timeout",

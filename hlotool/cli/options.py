@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from hlotool.hlo.errors import HloError
 from hlotool.machine.options import MachineOptions, ModelOptions, Option, options_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -25,10 +26,14 @@ def flags(options: Mapping[str, Option]) -> Callable[[_Command], _Command]:
 def _flag(keyword: str, option: Option) -> Callable[[Any], Any]:
     def read(_: click.Context, __: click.Parameter, given: Any) -> Any:
         try:
+            if option.read_all:
+                return option.read_all(given) or option.default
             if option.is_mapping:
                 pairs = (text.split("=", 1) for text in given)
                 return {name.strip(): option.read(value.strip()) for name, value in pairs}
             return option.default if given is None else option.read(given)
+        except HloError as error:
+            raise click.BadParameter(f"{error.message}. {error.hint}") from None
         except ValueError:
             typed = " ".join(given) if option.is_mapping else given
             raise click.BadParameter(f"can't read {typed!r} as {option.metavar}. {option.help}") from None

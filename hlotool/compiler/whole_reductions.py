@@ -19,7 +19,7 @@ from hlotool.rewrite.replacing import replace_each
 def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
     axes = [length for length in machine.topology if length > 1]
     is_large_square = len(axes) == 2 and axes[0] == axes[1] and machine.slice_devices > 4
-    if machine.driver == "sparsecore" or not (len(axes) == 3 or is_large_square):
+    if machine.offloads("reduce-scatter") or not (len(axes) == 3 or is_large_square):
         return False
     return len(device_groups(collective)[0]) == machine.slice_devices == machine.devices
 

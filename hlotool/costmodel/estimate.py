@@ -141,6 +141,7 @@ class Estimate:
             "slices": machine.slices,
             "vmem_limit_bytes": machine.vmem_limit,
             "collectives": machine.collectives,
+            "flags": dict(machine.flags),
             "stage": self.stage,
             "step_seconds": self.step_seconds,
             "step_seconds_range": list(self.step_seconds_range),

@@ -33,11 +33,7 @@ _STAGES = [
     "after_codegen",
 ]
 # Later files overrule earlier ones: a compiler option is in the environment but not among the flags.
-_MACHINE_FILES: dict[str, Callable[[str], dict[str, str]]] = {
-    "target_arguments.txt": machine.hints_in_target_arguments,
-    "flagfile": machine.hints_in_flags,
-    "tpu_comp_env.txt": machine.hints_in_flags,
-}
+_FLAG_FILES = ("flagfile", "tpu_comp_env.txt")
 _OPTION_NAMES = {"chip": "chip", "topology": "topology", "slices": "slices", "vmem_limit": "VMEM limit"}
 
 ReadFile = Callable[[Path], Dump]
@@ -116,11 +112,15 @@ def add_machine(dump: Dump, path: Path) -> None:
     parts = _DUMP_FILE.fullmatch(path.name)
     if parts is None:
         return
-    hints: dict[str, str] = {}
-    for suffix, read_hints in _MACHINE_FILES.items():
-        hints |= read_hints(_neighbour(path, f"{parts['prefix']}.{suffix}"))
+    target, *flags = (
+        _neighbour(path, f"{parts['prefix']}.{suffix}") for suffix in ("target_arguments.txt", *_FLAG_FILES)
+    )
+    hints = machine.hints_in_target_arguments(target) | machine.hints_in_flags(*flags)
     if hints:
-        found = ", ".join(f"{_OPTION_NAMES[key]} {value}" for key, value in hints.items())
+        found = ", ".join(
+            f"{_OPTION_NAMES[key]} {value}" if key in _OPTION_NAMES else "the compiler's flags"
+            for key, value in hints.items()
+        )
         dump.notes.append(f"The dump folder gives {found}.")
     dump.hints = hints | dump.hints
     has_later_stage = path.with_name(f"{parts['prefix']}.after_codegen.txt").is_file()

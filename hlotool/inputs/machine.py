@@ -6,8 +6,10 @@ import re
 
 from hlotool.inputs import extent
 from hlotool.machine.chip import chip_of_device_kind, find_chip
+from hlotool.machine.flag_text import to_hint
+from hlotool.machine.flags import KNOWN_FLAGS, VMEM_LIMIT_FLAG, is_default
 
-_HINT_KEYS = ("chip", "topology", "slices", "mesh", "vmem_limit", "partitioner", "scheduler", "frames")
+_HINT_KEYS = ("chip", "topology", "slices", "mesh", "vmem_limit", "partitioner", "scheduler", "frames", "flags")
 _HINT_COMMENT = re.compile(r"// hlotool:(.*)")
 
 
@@ -42,10 +44,13 @@ def hints_in_target_arguments(text: str) -> dict[str, str]:
     return hints
 
 
-def hints_in_flags(text: str) -> dict[str, str]:
-    """Read the scoped VMEM limit from `tpu_comp_env.txt` or a flag file. -1 is the chip's default."""
-    limit = re.search(r"^(?:--)?xla_tpu_scoped_vmem_limit_kib(?:: |=)([1-9]\d*)", text, re.MULTILINE)
-    return {"vmem_limit": f"{limit[1]}KiB"} if limit else {}
+def hints_in_flags(*texts: str) -> dict[str, str]:
+    """Read a flag file and `tpu_comp_env.txt`. They list every flag, so only the known ones are kept."""
+    pairs = re.findall(r"^(?:--)?(\w+)(?:: |=)['\"]?([\w-]+)", "\n".join(texts), re.MULTILINE)
+    flags = {name: value for name, value in pairs if name in KNOWN_FLAGS and not is_default(value)}
+    limit = flags.pop(VMEM_LIMIT_FLAG, "")
+    hints = {"vmem_limit": f"{limit}KiB"} if re.fullmatch(r"[1-9]\d*", limit) else {}
+    return hints | ({"flags": to_hint(flags)} if flags else {})
 
 
 def chip_of_device_type(device_type: str) -> str | None:

@@ -13,6 +13,8 @@ from typing import Unpack
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.limits import MAX_DEVICES
 from hlotool.machine.chip import Chip, chip_names, load_chip
+from hlotool.machine.flag_text import read_flags
+from hlotool.machine.flags import Switches, remarks, switches_of
 from hlotool.machine.options import COLLECTIVE_MODES, MachineOptions, takes
 from hlotool.units import brief_bytes, read_bytes
 
@@ -32,6 +34,8 @@ class Machine:
     mesh: tuple[int, ...] | None
     vmem_limit: int
     collectives: str
+    flags: tuple[tuple[str, str], ...] = ()
+    """The compiler's, by name. `switches` says what they mean."""
     chip_is_assumed: bool = False
     vmem_limit_is_assumed: bool = False
     assumptions: tuple[str, ...] = ()
@@ -74,16 +78,29 @@ class Machine:
         """What the scoped limit leaves for values that live across ops, such as prefetched weights."""
         return self.chip.core_vmem_bytes - self.vmem_limit
 
+    @cached_property
+    def switches(self) -> Switches:
+        return switches_of(dict(self.flags), self.chip)
+
     @property
     def driver(self) -> str:
-        """Who drives an asynchronous collective that doesn't name its own driver."""
+        """Who drives the asynchronous collectives that no flag speaks of."""
         return self.chip.default_driver if self.collectives == "as-compiled" else self.collectives
+
+    def driver_of(self, kind: str) -> str:
+        """Who drives an asynchronous collective of this kind that doesn't name its own driver."""
+        if self.collectives == "as-compiled":
+            return self.switches.drivers.get(kind, self.driver)
+        return self.collectives
 
     def overlaps(self, kind: str) -> bool:
         """Whether XLA would run this kind of collective beside compute."""
         if self.collectives == "as-compiled":
-            return kind in self.chip.asynchronous_by_default
+            return kind in self.switches.drivers
         return self.collectives != "blocking"
+
+    def offloads(self, kind: str) -> bool:
+        return self.overlaps(kind) and self.driver_of(kind) == "sparsecore"
 
     def __str__(self) -> str:
         slices = f"{self.slices} slices of " if self.slices > 1 else ""
@@ -103,7 +120,7 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
     """
     chip, topology, slices = options.get("chip"), options.get("topology"), options.get("slices")
     mesh, vmem_limit = options.get("mesh"), options.get("vmem_limit")
-    collectives = options.get("collectives") or "as-compiled"
+    collectives, flags = options.get("collectives") or "as-compiled", read_flags(options.get("flags"))
     spec = load_chip(DEFAULT_CHIP if chip is None else chip)
     if slices is not None and (not isinstance(slices, int) or slices < 1):
         raise HloError(f"the number of slices must be at least 1, not {slices!r}")
@@ -125,6 +142,9 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
     if slice_devices * slices > MAX_DEVICES:
         raise HloError(f"{slices} slices are more than the {MAX_DEVICES:,} devices that can be modelled")
     _check_collectives(collectives, spec, per_chip)
+    notes += remarks(flags, spec)
+    if vmem_limit is None and (flagged := switches_of(flags, spec).vmem_limit) is not None:
+        vmem_limit = f"{flagged >> 10}KiB"
     limit = spec.default_vmem_limit_bytes if vmem_limit is None else vmem_limit_bytes(vmem_limit)
     if limit > spec.core_vmem_bytes:
         notes.append(
@@ -140,6 +160,7 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
         mesh=None if mesh is None else _mesh(mesh, slice_devices, slices),
         vmem_limit=min(limit, spec.core_vmem_bytes),
         collectives=collectives,
+        flags=tuple(flags.items()),
         chip_is_assumed=chip is None,
         vmem_limit_is_assumed=vmem_limit is None,
         assumptions=tuple(notes),

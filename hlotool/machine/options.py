@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict, TypeVar, cast, get_type_hints
 
 from hlotool.machine.chip import CHIP_NAMES, Chip
+from hlotool.machine.flag_text import GivenFlags, read_flags
 from hlotool.units import read_seconds
 
 COLLECTIVE_MODES = ("as-compiled", "blocking", "fused", "sparsecore", "coprocessor")
@@ -27,6 +28,8 @@ class Option:
     default: Any = None
     is_mapping: bool = False
     """Then the flag is the keyword's singular, and is given once for each NAME=VALUE. `read` gets VALUE."""
+    read_all: Callable[[Sequence[str]], Any] | None = None
+    """For a mapping that has a syntax of its own. It gets the text of each time that the flag is given."""
 
 
 def _count(text: str) -> int:
@@ -53,6 +56,15 @@ class MachineOptions(TypedDict, total=False):
     vmem_limit: Annotated[str | int | None, Option("64MiB", "The scoped VMEM limit.")]
     collectives: Annotated[
         str, Option(f"[{'|'.join(COLLECTIVE_MODES)}]", "Who drives the collectives.", default="as-compiled")
+    ]
+    flags: Annotated[
+        GivenFlags,
+        Option(
+            "NAME=VALUE",
+            "A flag of the TPU compiler, or all of LIBTPU_INIT_ARGS in quotes. May be repeated.",
+            is_mapping=True,
+            read_all=read_flags,
+        ),
     ]
 
 

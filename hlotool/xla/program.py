@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
+
+from hlotool.machine.flag_text import flags_in_environment
 
 
 @dataclass(frozen=True)
@@ -25,5 +26,4 @@ class Program:
 
     def tpu_flags(self) -> dict[str, Any]:
         """The flags that the program brings with it, by either route."""
-        pairs = re.findall(r"--(\w+)=(\S+)", self.libtpu_flags or "")
-        return dict(pairs) | self.compiler_options
+        return flags_in_environment(self.libtpu_flags) | self.compiler_options

@@ -13,7 +13,9 @@ from hlotool.costmodel import recorded
 from hlotool.hlo import HloError, Module, opcodes, stages
 from hlotool.hlo.groups import replica_groups
 from hlotool.machine.chip import Chip, load_chip
-from hlotool.machine.machine import Machine, resolve_machine, vmem_limit_bytes
+from hlotool.machine.flag_text import from_hint, read_flags, to_hint
+from hlotool.machine.flags import KNOWN_FLAGS, VMEM_LIMIT_FLAG, switches_of
+from hlotool.machine.machine import DEFAULT_CHIP, Machine, resolve_machine, vmem_limit_bytes
 from hlotool.machine.options import MachineOptions, options_of
 from hlotool.units import brief_bytes
 
@@ -21,6 +23,9 @@ _TELLING_SHARE = 0.05
 _USES_THE_HOST = (
     "The module computes on the host's CPU. That work is timed as if the TPU did it, so the step may be far "
     "longer."
+)
+_COMPILED_ALREADY = (
+    "The module is compiled, so of the flags only the VMEM limit changes it. --collectives schedules it again."
 )
 
 
@@ -32,7 +37,11 @@ def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int |
     named_slices = recorded.slice_count(module)
     slices = (int(hints["slices"]) if hints.get("slices", "").isdecimal() else None) or named_slices
     chosen: dict[str, Any] = {"chip": hints.get("chip"), "slices": slices, "vmem_limit": compiled_limit}
+    given_flags = read_flags(options.get("flags"))
+    if VMEM_LIMIT_FLAG in given_flags:
+        del chosen["vmem_limit"]
     chosen |= {k: v for k, v in options.items() if v is not None and k in options_of(MachineOptions)}
+    chosen["flags"] = from_hint(hints.get("flags", "")) | given_flags
     devices = stages.device_count(module)
     machine = resolve_machine(devices, **chosen)
     for name in ("topology", "mesh"):
@@ -58,6 +67,8 @@ def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int |
         notes.append("The module sends nothing between slices, so each is timed alone.")
     if not module.is_scheduled and any(c.mentions('_xla_compute_type="host"') for c in module.find("call")):
         notes.append(_USES_THE_HOST)
+    if stages.stage(module) == "compiled" and given_flags.keys() & (KNOWN_FLAGS - {VMEM_LIMIT_FLAG}):
+        notes.append(_COMPILED_ALREADY)
     machine = replace(machine, vmem_limit=limit, mesh=mesh, assumptions=tuple(notes))
     return machine, compiled_limit and min(compiled_limit, chip.core_vmem_bytes)
 
@@ -65,9 +76,13 @@ def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int |
 def _hints(module: Module, chip: str | os.PathLike[str] | Chip | None) -> dict[str, str]:
     """On another chip than the dump's own, its topology and VMEM limit no longer apply."""
     hints, given = module.hints, None if chip is None else load_chip(chip)
-    if given and hints.get("chip") not in (None, given.name, given.base):
-        return {key: value for key, value in hints.items() if key in ("slices", "mesh")}
+    flags = from_hint(hints.get("flags", ""))
     try:
+        limit = switches_of(flags, given or load_chip(DEFAULT_CHIP)).vmem_limit
+        flags.pop(VMEM_LIMIT_FLAG, None)
+        hints = ({"vmem_limit": f"{limit >> 10}KiB"} if limit else {}) | hints | {"flags": to_hint(flags)}
+        if given and hints.get("chip") not in (None, given.name, given.base):
+            return {key: value for key, value in hints.items() if key in ("slices", "mesh", "flags")}
         if "chip" in hints and not given:
             load_chip(hints["chip"])
         if "vmem_limit" in hints:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
+from hlotool.machine.flag_text import read_flags, to_hint
 from hlotool.machine.flags import VMEM_LIMIT_FLAG, flags_for_collectives
 from hlotool.machine.machine import Machine, resolve_machine
 from hlotool.machine.options import MachineOptions, takes
@@ -127,11 +128,6 @@ class _Job:
         machine = self._fit(program, machine)
         tpu = target_of(machine)
         options = self._flags(machine) | self.compiler_options
-        if not self.needs_libtpu and (self.compiler_options or machine.collectives != "as-compiled"):
-            self.log(
-                "note: --flag and --collectives are for the TPU compiler, which this stage doesn't run. "
-                "Use --stage compiled, or give --collectives to analyze."
-            )
         if self.stage == "lowered":
             text = stages.lowered_text(program, timeout=self.timeout)
         elif self.stage == "partitioned":
@@ -157,7 +153,7 @@ class _Job:
         return machine
 
     def _flags(self, machine: Machine) -> dict[str, Any]:
-        flags = flags_for_collectives(machine.collectives, machine.chip)
+        flags = flags_for_collectives(machine.collectives, machine.chip) | dict(machine.flags)
         if machine.collectives == "coprocessor":
             self.log("note: No compiler flag asks for coprocessor collectives. Give that option to analyze.")
         if self.machine_options.get("vmem_limit") is not None:
@@ -174,10 +170,12 @@ class _Job:
             facts["slices"] = machine.slices
         if program.mesh:
             facts["mesh"] = ",".join(map(str, program.mesh))
-        if limit := (program.tpu_flags() | options).get(VMEM_LIMIT_FLAG):
-            facts["vmem_limit"] = f"{limit}KiB"
+        flags = read_flags(program.tpu_flags() | options)
+        if flags.get(VMEM_LIMIT_FLAG, "").isdecimal():
+            facts["vmem_limit"] = f"{flags[VMEM_LIMIT_FLAG]}KiB"
         if self.stage != "lowered":
             facts["partitioner"] = "tpu" if self.needs_libtpu else "cpu"
+        facts["flags"] = to_hint(flags)
         words = (f"{key}={value}" for key, value in facts.items() if len(str(value).split()) == 1)
         return f"// hlotool: {' '.join(words)}"
 

@@ -77,7 +77,7 @@ class _Advisor:
         self._matmuls = {op.instruction: op for op in step.ops if op.cost.tiles}
         drivers = {(t.kind, t.driver) for op, t in transfers if op.cost.phase and t.driver != "blocking"}
         # One that is asynchronous shows that the flag for its kind is set already.
-        self._allowed = {kind for kind, _ in drivers} | set(step.machine.chip.asynchronous_by_default)
+        self._allowed = {kind for kind, _ in drivers} | set(step.machine.switches.drivers)
         offloads = any(driver == "sparsecore" for _, driver in drivers)
         self._driver = "sparsecore" if offloads else step.machine.chip.default_driver
         computing = sum(op.runs * op.cost.core_seconds for op in step.estimate.ops)

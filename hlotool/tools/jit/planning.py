@@ -11,6 +11,7 @@ from typing import Any
 
 from hlotool.hlo import Module
 from hlotool.machine.chip import Chip
+from hlotool.machine.flag_text import read_flags
 from hlotool.machine.flags import VMEM_LIMIT_FLAG, flags_for_collectives, safe_driver
 from hlotool.machine.machine import vmem_limit_bytes
 from hlotool.machine.options import ModelOptions
@@ -75,7 +76,7 @@ class Planner:
         return estimate(module, **self._in_mode(mode)).step_seconds
 
     def _flags(self, mode: str, chip: Chip) -> dict[str, Any]:
-        flags = flags_for_collectives(mode, chip)
+        flags = flags_for_collectives(mode, chip) | read_flags(self.options.get("flags"))
         if (limit := self.options.get("vmem_limit")) is not None:
             flags[VMEM_LIMIT_FLAG] = vmem_limit_bytes(limit) // 1024
         return flags
