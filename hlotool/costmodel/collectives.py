@@ -44,7 +44,8 @@ def transfer_cost(
 ) -> OpCost:
     """The collectives of one op, one after another."""
     machine = network.machine
-    driver = "fused" if chain else machine.driver if phase else "blocking"
+    kind = Collective(nodes[0].instruction, holder).kind
+    driver = "fused" if chain else machine.driver_of(kind) if phase else "blocking"
     offloaded = phase == "start" and offload.is_on_sparsecore(holder) and machine.chip.sparsecore_collectives
     if offloaded and machine.collectives == "as-compiled":
         driver = "sparsecore"

@@ -98,7 +98,7 @@ class CostModel:
 
     def collective(self, kind: str, operand_bytes: float, groups: Groups) -> float:
         """The seconds of a collective that doesn't exist yet. For a permute, `groups` are its pairs."""
-        driver = self.machine.driver if self.machine.overlaps(kind) else "blocking"
+        driver = self.machine.driver_of(kind) if self.machine.overlaps(kind) else "blocking"
         return self._network.transfer(kind, operand_bytes, groups, driver).seconds
 
     def trip_counts(self, module: Module) -> Callable[[Instruction], int | None]:

@@ -115,7 +115,8 @@ def add_machine(dump: Dump, path: Path) -> None:
     target, *flags = (
         _neighbour(path, f"{parts['prefix']}.{suffix}") for suffix in ("target_arguments.txt", *_FLAG_FILES)
     )
-    hints = machine.hints_in_target_arguments(target) | machine.hints_in_flags(*flags)
+    hints = machine.hints_in_target_arguments(target)
+    hints |= machine.hints_in_flags(flags, hints.get("chip"))
     if hints:
         found = ", ".join(
             f"{_OPTION_NAMES[key]} {value}" if key in _OPTION_NAMES else "the compiler's flags"

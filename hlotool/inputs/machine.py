@@ -5,11 +5,22 @@ from __future__ import annotations
 import re
 
 from hlotool.inputs import extent
-from hlotool.machine.chip import chip_of_device_kind, find_chip
+from hlotool.machine.chip import chip_of_device_kind, find_chip, load_chip
 from hlotool.machine.flag_text import to_hint
-from hlotool.machine.flags import KNOWN_FLAGS, VMEM_LIMIT_FLAG, is_default
+from hlotool.machine.flags import VMEM_LIMIT_FLAG, changes_a_default
+from hlotool.machine.machine import DEFAULT_CHIP
 
-_HINT_KEYS = ("chip", "topology", "slices", "mesh", "vmem_limit", "partitioner", "scheduler", "frames", "flags")
+_HINT_KEYS = (
+    "chip",
+    "topology",
+    "slices",
+    "mesh",
+    "vmem_limit",
+    "partitioner",
+    "scheduler",
+    "frames",
+    "flags",
+)
 _HINT_COMMENT = re.compile(r"// hlotool:(.*)")
 
 
@@ -44,10 +55,11 @@ def hints_in_target_arguments(text: str) -> dict[str, str]:
     return hints
 
 
-def hints_in_flags(*texts: str) -> dict[str, str]:
-    """Read a flag file and `tpu_comp_env.txt`. They list every flag, so only the known ones are kept."""
+def hints_in_flags(texts: list[str], chip: str | None) -> dict[str, str]:
+    """Read a flag file and `tpu_comp_env.txt`. They list every flag, so only those that matter are kept."""
     pairs = re.findall(r"^(?:--)?(\w+)(?:: |=)['\"]?([\w-]+)", "\n".join(texts), re.MULTILINE)
-    flags = {name: value for name, value in pairs if name in KNOWN_FLAGS and not is_default(value)}
+    spec = load_chip(chip or DEFAULT_CHIP)
+    flags = {name: value for name, value in dict(pairs).items() if changes_a_default(name, value, spec)}
     limit = flags.pop(VMEM_LIMIT_FLAG, "")
     hints = {"vmem_limit": f"{limit}KiB"} if re.fullmatch(r"[1-9]\d*", limit) else {}
     return hints | ({"flags": to_hint(flags)} if flags else {})

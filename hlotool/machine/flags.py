@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +75,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
 _FUSION = "xla_tpu_enable_async_collective_fusion"
 _OFFLOAD = "xla_tpu_enable_sparse_core_collective_offload"
 # What lets each kind run beside compute: it needs them all. Only what is asynchronous can be fused.
-_BY_DRIVER = {
+_BY_DRIVER: dict[str, dict[str, tuple[str, ...]]] = {
     "sparsecore": {
         "all-gather": (f"{_OFFLOAD}_all_gather",),
         "reduce-scatter": (f"{_OFFLOAD}_reduce_scatter",),
@@ -119,7 +120,7 @@ KNOWN_FLAGS = frozenset(
 )
 
 
-def is_default(value: str) -> bool:
+def _is_auto(value: str) -> bool:
     """Whether the value leaves the choice to the compiler."""
     return value.lower() in ("auto", "-1")
 
@@ -128,16 +129,28 @@ def switches_of(flags: Mapping[str, str], chip: Chip) -> Switches:
     settings, on = {}, {}
     for name, value in flags.items():
         try:
-            if name in _SETTINGS and not is_default(value):
+            if name in _SETTINGS and not _is_auto(value):
                 field, read = _SETTINGS[name]
                 settings[field] = read(value.lower())
-            elif name in _ON_COLLECTIVES and not is_default(value):
+            elif name in _ON_COLLECTIVES and not _is_auto(value):
                 on[name] = _truth(value.lower())
         except ValueError as wanted:
             raise HloError(f"the flag {name} takes {wanted}, not {value[:200]!r}") from None
     if not chip.sparsecores:
         settings.pop("offloads_gathers", None)
     return Switches(drivers=_drivers(_defaults(chip) | on, chip), **settings)
+
+
+def changes_a_default(name: str, value: str, chip: Chip) -> bool:
+    """For a list of every flag, as in a dump folder. One that is unknown or can't be read doesn't."""
+    with suppress(ValueError):
+        if name in _SETTINGS:
+            field, read = _SETTINGS[name]
+            return bool(read(value.lower()) != getattr(Switches, field))
+        if name in _ON_COLLECTIVES:
+            return _truth(value.lower()) != _defaults(chip).get(name, False)
+        return _truth(value.lower()) == _OFFLOAD_COMPANIONS.get(name)
+    return False
 
 
 def _defaults(chip: Chip) -> dict[str, bool]:
@@ -171,7 +184,7 @@ def _can_offload(chip: Chip) -> bool:
 def remarks(flags: Mapping[str, str], chip: Chip) -> list[str]:
     """Sentences on the flags that don't do what the user may think."""
     sentences, drivers = [], switches_of(flags, chip).drivers
-    asked = {name for name in flags.keys() & _ON_COLLECTIVES if not is_default(flags[name])}
+    asked = {name for name in flags.keys() & _ON_COLLECTIVES if not _is_auto(flags[name])}
     asked = {name for name in asked if _truth(flags[name].lower())}
     for kind, names in _BY_DRIVER["fused"].items():
         if kind not in drivers and names[0] in asked and names[1] not in flags:
@@ -179,7 +192,9 @@ def remarks(flags: Mapping[str, str], chip: Chip) -> list[str]:
     if any(name.startswith(_OFFLOAD) for name in asked):
         missing = {name: value for name, value in _companions(chip).items() if name not in flags}
         if not _can_offload(chip):
-            sentences.append(f"{chip.name} can't offload collectives, so the flags that ask it to do nothing.")
+            sentences.append(
+                f"{chip.name} can't offload collectives, so the flags that ask it to do nothing."
+            )
         elif missing:
             sentences.append(
                 f"Collectives are taken to be offloaded, though on {chip.name} that may also need "
@@ -226,7 +241,9 @@ def flags_for_collectives(mode: str, chip: Chip) -> dict[str, Any]:
 
 def collective_flags(mode: str, chip: Chip) -> tuple[str, ...]:
     """The same, with their companions, to add to LIBTPU_INIT_ARGS."""
-    return command_line(flags_for_collectives(mode, chip) | (_companions(chip) if mode == "sparsecore" else {}))
+    return command_line(
+        flags_for_collectives(mode, chip) | (_companions(chip) if mode == "sparsecore" else {})
+    )
 
 
 def safe_driver(chip: Chip) -> str | None:

@@ -144,7 +144,8 @@ os._exit(0)
     assert result.exit_code == 0, result.stderr
     assert " dot(" in result.stdout
     assert " all-reduce(" in result.stdout
-    for said in ("GB: 17", "Left out Orbax's saves", "which this stage doesn't run"):
+    assert result.stdout.splitlines()[1].endswith(" flags=a=1")
+    for said in ("GB: 17", "Left out Orbax's saves"):
         assert said in result.stderr
 
 

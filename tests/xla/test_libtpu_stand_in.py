@@ -3,6 +3,7 @@
 import json
 import lzma
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -55,7 +56,10 @@ def test_the_compiled_stage_of_a_script(requests, samples, cli, monkeypatch):
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--from_the_shell=1")
     options = ["--chip", "v5e", "--topology", "2x2", "--collectives", "blocking", "--flag", "mine=7"]
     result = cli("dump", samples / "mlp.py", "--stage", "compiled", *options, "--", "full")
-    assert result.stdout.rstrip() == checked_in(samples, "compiled").rstrip()
+    text, flags, rest = re.split(r"( flags=\S+)", result.stdout, maxsplit=1)
+    assert (text + rest).rstrip() == checked_in(samples, "compiled").rstrip()
+    assert flags.startswith(" flags=from_the_shell=1,xla_tpu_enable_async_collective_fusion=false,")
+    assert flags.endswith(",mine=7")
     (request,) = requests()
     assert (request["topology"], request["init_args"]) == ("v5e:2x2", "--from_the_shell=1")
     assert sorted(request["devices"]) == [0, 1, 2, 3]

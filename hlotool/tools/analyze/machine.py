@@ -25,7 +25,7 @@ _USES_THE_HOST = (
     "longer."
 )
 _COMPILED_ALREADY = (
-    "The module is compiled, so of the flags only the VMEM limit changes it. --collectives schedules it again."
+    "The module is compiled, so only the flag for the VMEM limit changes it: see --collectives."
 )
 
 

@@ -171,8 +171,8 @@ class _Job:
         if program.mesh:
             facts["mesh"] = ",".join(map(str, program.mesh))
         flags = read_flags(program.tpu_flags() | options)
-        if flags.get(VMEM_LIMIT_FLAG, "").isdecimal():
-            facts["vmem_limit"] = f"{flags[VMEM_LIMIT_FLAG]}KiB"
+        if (limit := flags.pop(VMEM_LIMIT_FLAG, "")).isdecimal():
+            facts["vmem_limit"] = f"{limit}KiB"
         if self.stage != "lowered":
             facts["partitioner"] = "tpu" if self.needs_libtpu else "cpu"
         facts["flags"] = to_hint(flags)
