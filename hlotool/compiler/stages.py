@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from hlotool.compiler import (
     cleanup,
+    copies,
     fusion,
     narrowing,
     offloading,
@@ -39,6 +40,7 @@ STAGES = (
     Stage(offloading.run),
     Stage(fusion.run),
     Stage(narrowing.run, after_opt=True),
+    Stage(copies.run, after_opt=True),
     Stage(scheduling.run),
 )
 

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 
+EXCERPT = "excerpt"
+"""The hint on a scratch module whose parameters and results aren't those of a whole program."""
+
 
 def renew_channel(copy: Instruction) -> None:
     """No two collectives share a channel. One without a channel gets none: its ids count replicas."""
@@ -24,6 +27,8 @@ def scratch_copy(computation: Computation) -> Computation:
     """The entry of a new module that holds only this and its callees, under the same names."""
     module = computation.module.copy(entry=computation)
     module.hints = _hints(computation.module)
+    if computation is not computation.module.entry:
+        module.hints[EXCERPT] = "true"
     return module.entry
 
 
@@ -33,7 +38,7 @@ def scratch_module(like: Module) -> Module:
     module.attrs = {
         name: like.attrs[name] for name in ("num_partitions", "replica_count") if name in like.attrs
     }
-    module.hints = _hints(like)
+    module.hints = _hints(like) | {EXCERPT: "true"}
     module.entry = module.add_computation("scratch")
     return module
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hlotool.analysis.aliasing import aliases, donors
+from hlotool.analysis.aliasing import donated_arguments
 from hlotool.costmodel.memory.allocation import Allocation, Allocator, move_into
 from hlotool.costmodel.memory.liveness import Liveness, Value, leaves, subtree
 from hlotool.hlo import Computation, Instruction, Module, Shape
@@ -77,21 +77,11 @@ def _buffer(value: Value, kind: str) -> LiveBuffer:
 
 def _donations(module: Module, entry: Liveness) -> dict[Value, Value]:
     """Each donated argument with the output that takes its place."""
-    donated: dict[Value, Value] = {}
-    for output_path, path in aliases(module.attrs.get("input_output_alias")):
-        argument, output = subtree(entry.parameters, path), subtree(entry.root, output_path)
-        donated.update(zip(leaves(argument or ()), leaves(output or ()), strict=False))
-    # Before compiling, a donor may have no output yet: XLA gives it one of its own size.
-    taken = set(donated.values())
-    spare: dict[int, list[Value]] = {}
-    for output in reversed(dict.fromkeys(leaves(entry.root))):
-        if output not in taken:
-            spare.setdefault(output.size, []).append(output)
-    for path in donors(module.attrs.get("buffer_donor")):
-        for argument in leaves(subtree(entry.parameters, path) or ()):
-            if argument not in donated and spare.get(argument.size):
-                donated[argument] = spare[argument.size].pop()
-    return donated
+    pairs = (
+        (subtree(entry.parameters, argument), subtree(entry.root, output))
+        for output, argument in donated_arguments(module).items()
+    )
+    return {old: new for old, new in pairs if isinstance(old, Value) and isinstance(new, Value)}
 
 
 def _peak_instruction(allocation: Allocation) -> Instruction:

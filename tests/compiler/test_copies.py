@@ -1,0 +1,129 @@
+"""XLA's CPU compiler runs the same copy insertion as the TPU's, so it says how many copies are right."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import hlotool
+from hlotool.analysis.aliasing import CopyReason, copy_reason
+from hlotool.hlo.verifier import verify
+from hlotool.rewrite.copies import scratch_copy
+
+N = 256
+X = jax.ShapeDtypeStruct((N, N), jnp.float32)
+ROW = jax.ShapeDtypeStruct((1, N), jnp.float32)
+INDEX = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+def put(x, row, i):
+    return lax.dynamic_update_slice(x, row, (i, 0))
+
+
+def looped(x, row, i):
+    return lax.fori_loop(0, i, lambda n, x: put(x, row, n), x)
+
+
+def old_read_later(x, row, i):
+    new = put(x, row, i)
+    return new, new @ x
+
+
+def scanned(x, row, i):
+    return lax.scan(lambda n, old: (n + 1, old * row[0] + n), i, x)[1]
+
+
+def carried_product(x, row, i):
+    return lax.fori_loop(0, i, lambda _, x: x @ x, x)
+
+
+def in_one_branch(x, row, i):
+    return lax.cond(i > 0, lambda x: put(x, row, i), lambda x: put(x, -row, i + 1), x)
+
+
+CASES = {
+    "updated": (put, True, []),
+    "updated and kept": (put, False, [CopyReason.NOT_DONATED]),
+    "looped": (looped, True, []),
+    "looped and kept": (looped, False, [CopyReason.NOT_DONATED]),
+    "returned": (lambda x, row, i: (x, i + 1), True, []),
+    "returned and kept": (lambda x, row, i: (x, i + 1), False, [CopyReason.NOT_DONATED]),
+    "returned twice": (lambda x, row, i: (x + row,) * 2, True, [CopyReason.SHARED]),
+    "old value returned too": (lambda x, row, i: (put(x, row, i), x), True, [CopyReason.SHARED]),
+    "old value read first": (lambda x, row, i: put(x, row @ x, i), True, []),
+    "old value read later": (old_read_later, True, [CopyReason.READ_LATER]),
+    "scanned": (scanned, True, [CopyReason.DONATED_IN_USE]),
+    "scanned and kept": (scanned, False, []),
+    "carried product": (carried_product, True, [CopyReason.CARRY]),
+    "carried sum": (lambda x, row, i: lax.fori_loop(0, i, lambda _, x: x + row, x), True, []),
+    "branches and kept": (in_one_branch, False, [CopyReason.NOT_DONATED]),
+}
+
+
+def lowered(function, donate):
+    return jax.jit(function, donate_argnums=(0,) if donate else ()).lower(X, ROW, INDEX)
+
+
+def predicted(function, donate):
+    text = lowered(function, donate).as_text(dialect="hlo")
+    return hlotool.estimate(hlotool.parse(text), chip="v6e").module
+
+
+def large_copies(module):
+    return [copy for copy in module.find("copy") if copy.shape.dims == (N, N)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_copies_where_xla_does_and_says_why(case):
+    function, donate, reasons = CASES[case]
+    module = predicted(function, donate)
+    verify(module)
+    assert [copy_reason(copy) for copy in large_copies(module)] == reasons
+    by_xla = large_copies(hlotool.parse(lowered(function, donate).compile().as_text()))
+    assert bool(by_xla) == bool(reasons)
+    assert len(by_xla) >= len(reasons)
+
+
+def test_a_reader_that_could_come_later_comes_first():
+    module = predicted(lambda x, row, i: (put(x, row, i), x @ x), donate=True)
+    assert not large_copies(module)
+    order = [i.opcode for i in module.entry.instructions]
+    assert order.index("dot") < order.index("dynamic-update-slice")
+
+
+def test_stacks_that_start_from_the_same_zeros_are_each_filled():
+    def two_stacks(x, row, i):
+        return lax.scan(lambda n, old: (n + 1, (old + n, old * n)), i, x)[1]
+
+    assert not large_copies(predicted(two_stacks, donate=False))
+
+
+def test_an_aliased_kernel_writes_over_its_operand():
+    text = """HloModule m
+    ENTRY e {
+      x = f32[256,256] parameter(0)
+      y = f32[256,256] custom-call(x), custom_call_target="k", output_to_operand_aliasing={{}: (0, {})}
+      ROOT z = f32[256,256] negate(y)
+    }"""
+    module = hlotool.estimate(hlotool.parse(text), chip="v6e").module
+    assert [copy_reason(copy) for copy in module.find("copy")] == [CopyReason.NOT_DONATED]
+
+
+def test_a_pass_that_times_a_loop_body_isnt_charged_for_its_state():
+    module = hlotool.parse(lowered(looped, donate=True).as_text(dialect="hlo"))
+    body = scratch_copy(module.find("while")[0].callee("body")).module
+    assert not large_copies(hlotool.estimate(body, chip="v6e").module)
+
+
+@pytest.mark.parametrize(
+    ("name", "figure", "low", "high"),
+    [
+        ("cache_not_donated", "step_seconds", 0.0104, 0.0165),
+        ("cache_donated", "step_seconds", 0, 0.0001),
+        ("returned_argument", "peak_hbm_bytes", 2**31, 1.05 * 2**31),
+        ("returned_donated", "peak_hbm_bytes", 2**30, 1.05 * 2**30),
+    ],
+)
+def test_reported_cases(faults, name, figure, low, high):
+    estimate = hlotool.estimate(hlotool.load(faults / f"reported/{name}.hlo"), chip="v6e")
+    assert low <= getattr(estimate, figure) <= high
