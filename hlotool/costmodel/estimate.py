@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory import MemoryProfile, peak_memory
@@ -15,6 +15,9 @@ from hlotool.machine.machine import Machine, topology_text
 
 SCHEMA = 1
 _BUFFERS_LISTED = 20
+# The shares by which the compiler's temporaries may be less and more than ours: see docs/accuracy.md.
+_COMPILED_TEMPORARIES = (0.05, 0.05)
+_PREDICTED_TEMPORARIES = (0.2, 0.3)
 _UNCOMPILED_ERROR = 0.15  # added for a module whose fusion and schedule are ours, not the compiler's
 
 
@@ -128,8 +131,28 @@ class Estimate:
         return self.memory.peak_bytes
 
     @property
+    def peak_hbm_bytes_range(self) -> tuple[int, int]:
+        """Arguments and outputs are certain. Temporaries depend on the compiler, and on gaps between them."""
+        peak, temporaries = self.peak_hbm_bytes, self.memory.bytes_of("temporary")
+        less, more = _COMPILED_TEMPORARIES if self.stage == "compiled" else _PREDICTED_TEMPORARIES
+        return peak - round(less * temporaries), peak + round(more * temporaries)
+
+    @property
+    def usable_hbm_bytes(self) -> int:
+        return self.machine.usable_hbm_bytes
+
+    @property
+    def fit(self) -> Literal["fits", "close", "doesn't fit"]:
+        """It is close when the device's usable HBM is within the range."""
+        low, high = self.peak_hbm_bytes_range
+        if high <= self.usable_hbm_bytes:
+            return "fits"
+        return "close" if low <= self.usable_hbm_bytes else "doesn't fit"
+
+    @property
     def fits_hbm(self) -> bool:
-        return self.peak_hbm_bytes <= self.machine.hbm_bytes
+        """The best guess, where `fit` says how sure it is."""
+        return self.peak_hbm_bytes <= self.usable_hbm_bytes
 
     def to_dict(self) -> dict[str, Any]:
         machine = self.machine
@@ -150,6 +173,9 @@ class Estimate:
             "utilisation": self.utilisation,
             "hbm_bytes": self.hbm_bytes,
             "peak_hbm_bytes": self.peak_hbm_bytes,
+            "peak_hbm_bytes_range": list(self.peak_hbm_bytes_range),
+            "usable_hbm_bytes": self.usable_hbm_bytes,
+            "fit": self.fit,
             "fits_hbm": self.fits_hbm,
             "peak_buffers": [
                 {"name": b.instruction.name, "shape": str(b.shape), "bytes": b.bytes, "kind": b.kind}

@@ -53,6 +53,7 @@ class Chip:
     default_vmem_limit_bytes: int
     cmem_bandwidth: float
     hbm_bytes: int
+    reserved_hbm_bytes: int
     hbm_bandwidth: float
     pcie_bandwidth: float
 
@@ -112,6 +113,7 @@ _MAY_BE_ZERO = (
     "die_to_die_bandwidth",
     "dollars_per_hour",
     "overlap_loss",
+    "reserved_hbm_bytes",
     "sparsecores",
     "step_error",
     "wraparound_length",
@@ -175,7 +177,10 @@ def _chip(figures: dict[str, Any], path: Path) -> Chip:
             source=str(path),
         )
     limit = min(figures["default_vmem_limit_bytes"], figures["core_vmem_bytes"])
-    return Chip(**figures | {"default_vmem_limit_bytes": limit})
+    reserve = min(
+        figures["reserved_hbm_bytes"], figures["hbm_bytes"] // 16
+    )  # a file may shrink its base's HBM
+    return Chip(**figures | {"default_vmem_limit_bytes": limit, "reserved_hbm_bytes": reserve})
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -68,6 +68,11 @@ class Machine:
     def hbm_bytes(self) -> int:
         return self.chip.hbm_bytes // self.devices_per_chip
 
+    @property
+    def usable_hbm_bytes(self) -> int:
+        """What the runtime's reserve leaves to a program on one device."""
+        return self.hbm_bytes - self.chip.reserved_hbm_bytes // self.devices_per_chip
+
     @cached_property
     def hbm_rate(self) -> float:
         """The bytes a second that one device really moves."""

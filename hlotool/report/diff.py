@@ -67,7 +67,9 @@ def _totals(diff: Diff) -> Parts:
     yield table
     for label, side in (("Before", diff.before), ("After", diff.after)):
         if not side.fits_hbm:
-            yield Text(f"{label}, it DOES NOT FIT in {bytes_text(side.machine.hbm_bytes)}.", style="bold red")
+            yield Text(
+                f"{label}, it DOES NOT FIT in {bytes_text(side.machine.usable_hbm_bytes)}.", style="bold red"
+            )
 
 
 def _changes(diff: Diff, top: int | None) -> Parts:

@@ -25,6 +25,11 @@ from hlotool.tools.findings.places import source_of, unmodelled_sources
 from hlotool.units import bytes_text, counted, flops_text, seconds_text
 
 _BAR_WIDTH = 30
+_VERDICTS = {
+    "fits": ("fits", ""),
+    "close": ("CLOSE", "bold yellow"),
+    "doesn't fit": ("DOES NOT FIT", "bold red"),
+}
 _SMALLEST_SHARE = 0.005
 _MOST_NOTES = 6
 _MOST_NAMES = 3
@@ -60,20 +65,23 @@ def _summary(estimate: Estimate) -> Parts:
     step = f"{seconds_text(estimate.step_seconds)}  (likely {seconds_text(low)} to {seconds_text(high)})"
     if estimate.unmodelled:
         step += ", without what is not modelled"
-    memory = f"{bytes_text(estimate.peak_hbm_bytes)} of {bytes_text(machine.hbm_bytes)} at the peak"
     table = grid()
     table.add_row("Step time", Text(step, style="bold cyan"))
     table.add_row(
         "Utilisation",
         f"{estimate.utilisation:.1%} of bf16 peak, {flops_text(estimate.matmul_flops)} a device",
     )
-    table.add_row(
-        "HBM",
-        Text(f"{memory}, {bytes_text(estimate.hbm_bytes)} moved")
-        if estimate.fits_hbm
-        else Text(f"DOES NOT FIT: {memory}", style="bold red"),
-    )
+    table.add_row("HBM", _memory(estimate))
     yield table
+
+
+def _memory(estimate: Estimate) -> Text:
+    low, high = map(bytes_text, estimate.peak_hbm_bytes_range)
+    verdict, style = _VERDICTS[estimate.fit]
+    peak, usable = bytes_text(estimate.peak_hbm_bytes), bytes_text(estimate.machine.usable_hbm_bytes)
+    likely = f"  (likely {low} to {high})" if low != high else ""
+    moved = f", {bytes_text(estimate.hbm_bytes)} moved" if estimate.fit == "fits" else ""
+    return Text(f"{verdict}: {peak} of {usable} at the peak{likely}{moved}", style=style)
 
 
 def _breakdown(estimate: Estimate) -> Parts:

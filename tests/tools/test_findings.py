@@ -48,7 +48,7 @@ FAULTS = {
         "h, bf16[64,2,1024], takes 1 MiB for 256 KiB",
     ),
     "scoped_vmem_oom.pre": ("out-of-vmem", "pallas_call.1", "needs 64 MiB", "limit of 16 MiB"),
-    "hbm_oom.pre": ("out-of-hbm", "dot_general.2", "bf16[131072,131072]", ": 32 GiB", "16 GiB device"),
+    "hbm_oom.pre": ("out-of-hbm", "dot_general.2", "bf16[131072,131072]", ": 32 GiB", "15.8 GiB is usable"),
 }
 
 
@@ -231,7 +231,7 @@ def test_out_of_hbm_suggests_donation_where_that_is_enough():
     (finding,) = of_kind(
         estimate("x = bf16[81920,65536] parameter(0)\n y = bf16[81920,65536] negate(x)"), "out-of-hbm"
     )
-    assert finding.gain_bytes == 4 << 30
+    assert finding.gain_bytes == (20 - 15.75) * 2**30
     assert "donate_argnums" in finding.remedy
 
 

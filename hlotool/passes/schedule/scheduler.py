@@ -33,7 +33,7 @@ class Scheduler:
         self._in_use: dict[Computation, int] = {}  # the whole program's bytes at each one's least peak
 
     def run(self, memory_limit: int | None, *, pipeline: bool) -> None:
-        limit = memory_limit or self._context.machine.hbm_bytes
+        limit = memory_limit or self._context.machine.usable_hbm_bytes
         least = self._order_for_least_memory()
         cap = limit if least <= limit else least * (1 if memory_limit else _LEEWAY)
         if pipeline and self._queries.timed and self._queries.loop_bodies:

@@ -65,7 +65,7 @@ def _summary(estimate: Estimate) -> _Json:
         "exposedSeconds": estimate.exposed_collective_seconds,
         "hbmBytes": estimate.hbm_bytes,
         "peakBytes": estimate.peak_hbm_bytes,
-        "capacity": machine.hbm_bytes,
+        "capacity": machine.usable_hbm_bytes,
         "fits": estimate.fits_hbm,
         "breakdown": list(estimate.breakdown.items()),
         "assumptions": [printable(text) for text in estimate.assumptions],

@@ -18,14 +18,14 @@ _ROOMY = 3 / 4  # of VMEM; the rest is for prefetches
 
 
 def out_of_hbm(step: Step) -> Iterator[Flaw]:
-    memory, room = step.estimate.memory, step.machine.hbm_bytes
+    memory, room = step.estimate.memory, step.machine.usable_hbm_bytes
     if memory.peak_bytes <= room:
         return
     largest, excess = memory.buffers[0], memory.peak_bytes - room
     yield Flaw(
         "out-of-hbm",
         largest.instruction,
-        f"Out of HBM: {brief_bytes(memory.peak_bytes)} on a {brief_bytes(room)} device. "
+        f"Out of HBM: {brief_bytes(memory.peak_bytes)} where {brief_bytes(room)} is usable. "
         f"The largest buffer is {largest.instruction.name}, {largest.shape.bare}: "
         f"{brief_bytes(largest.bytes)}",
         _hbm_remedy(memory, largest, excess),

@@ -60,14 +60,14 @@ def notes(
     close = [
         entry
         for entry in dropped
-        if entry.figures and entry.figures.peak_hbm_bytes <= machine.hbm_bytes * (1 + _MEMORY_DOUBT)
+        if entry.figures and entry.figures.peak_hbm_bytes <= machine.usable_hbm_bytes * (1 + _MEMORY_DOUBT)
     ]
     if faster := [entry for entry in close if _cost(entry) < _cost(ranked[0])]:
         yield (
             f"{min(faster, key=_cost).candidate} would be faster, and misses HBM by under "
             f"{_MEMORY_DOUBT:.0%}. The TPU compiler may fit it, by recomputing more."
         )
-    if best.stage != "compiled" and best.peak_hbm_bytes > machine.hbm_bytes * (1 - _MEMORY_DOUBT):
+    if best.stage != "compiled" and best.peak_hbm_bytes > machine.usable_hbm_bytes * (1 - _MEMORY_DOUBT):
         yield f"The best is within {_MEMORY_DOUBT:.0%} of filling HBM: check that it fits with --compile."
     if lost := sum(entry.status in ("failed", "timed-out") for entry in dropped):
         yield f"{lost} failed or timed out, and might have won. The next search tries them again."
@@ -124,8 +124,8 @@ def _parts(entry: Entry) -> dict[str, float]:
 
 def _entry(candidate: Candidate, trial: Trial, machine: Machine) -> Entry:
     status, reason = "ranked" if trial.status == "timed" else trial.status, trial.reason
-    if trial.figures and trial.figures.peak_hbm_bytes > machine.hbm_bytes:
-        need, has = trial.figures.peak_hbm_bytes / 2**30, machine.hbm_bytes / 2**30
+    if trial.figures and trial.figures.peak_hbm_bytes > machine.usable_hbm_bytes:
+        need, has = trial.figures.peak_hbm_bytes / 2**30, machine.usable_hbm_bytes / 2**30
         status, reason = "too-large", f"needs {need:,.1f} GiB of HBM, and has {has:,.1f}"
     if count := trial.figures and trial.figures.replicated_arrays:
         warning = f"XLA replicates {counted(count, 'array')} to reshard: add sharding constraints"

@@ -68,8 +68,8 @@ class Study:
 
     def _misfit(self, result: Estimate, peak: int) -> str | None:
         machine = result.machine
-        if peak > machine.hbm_bytes:
-            return f"HBM: {brief_bytes(peak)} of {brief_bytes(machine.hbm_bytes)}"
+        if peak > machine.usable_hbm_bytes:
+            return f"HBM: {brief_bytes(peak)} of {brief_bytes(machine.usable_hbm_bytes)}"
         as_compiled = machine.chip == self.machine.chip and machine.vmem_limit_is_assumed
         if self.base.stage == "compiled" and as_compiled:
             return None  # it did compile, whatever its limit was
