@@ -11,25 +11,15 @@ from typing import Any
 
 import click
 
-from hlotool.cli.options import machine_options
+from hlotool.cli.options import ScriptCommand, machine_options, script_arguments
 from hlotool.cli.output import output_option, say, write_result
 from hlotool.tools.dump import PARTITIONERS, STAGES, dump_script
 
 _HEARTBEAT_SECONDS = 10.0
 
 
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            advice = "The script's own arguments go after `--`."
-            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
-
-
-@click.command("dump", cls=_Command)
-@click.argument("script", metavar="SCRIPT.py")
-@click.argument("args", nargs=-1, metavar="[-- ARGS...]")
+@click.command("dump", cls=ScriptCommand)
+@script_arguments
 @click.option(
     "--stage",
     type=click.Choice(STAGES),

@@ -61,3 +61,19 @@ as_is_option = click.option(
 module_option = click.option(
     "--module", "choice", metavar="NAME|N", help="Which module, where DUMP holds several."
 )
+script_arguments = together(
+    click.argument("script", metavar="SCRIPT.py"),
+    click.argument("args", nargs=-1, metavar="[-- ARGS...]"),
+    click.option(
+        "-m", "as_module", is_flag=True, help="SCRIPT is a module, as in `python -m package.module`."
+    ),
+)
+
+
+class ScriptCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            advice = "The script's own arguments go after `--`."
+            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None

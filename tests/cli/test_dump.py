@@ -158,3 +158,17 @@ def test_mistakes_are_refused_before_the_script_runs(dump_script, tmp_path):
         result = dump_script(TWO_FUNCTIONS, *options)
         assert (result.exit_code, "Running" in result.stderr) == (2, False)
         assert complaint in result.stderr
+
+
+def test_a_module_runs_as_under_python_m(cli, tmp_path, monkeypatch):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/sizes.py").write_text("WIDTH = 4096")
+    (tmp_path / "package/train.py").write_text(
+        "import sys, jax\nfrom .sizes import WIDTH\n"
+        "if __name__ == '__main__':\n"
+        "    jax.jit(lambda x: x @ x.T)(jax.numpy.ones((int(sys.argv[1]), WIDTH)))\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    assert "f32[512,4096]" in cli("dump", "-m", "package.train", "--stage", "lowered", "--", "512").stdout
+    assert "No module named package.typo" in cli("dump", "-m", "package.typo").stderr
+    assert "is not a module's name" in cli("dump", "-m", "package/train.py").stderr

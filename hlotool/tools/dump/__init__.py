@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
@@ -18,7 +17,7 @@ from hlotool.machine.options import MachineOptions, takes
 from hlotool.xla import stages
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
-from hlotool.xla.script.capture import capture, requested_devices
+from hlotool.xla.script.capture import Script, capture, find_script, requested_devices
 from hlotool.xla.target import Target
 
 STAGES = ("lowered", "partitioned", "compiled")
@@ -55,6 +54,7 @@ def dump_script(
     script: str | os.PathLike[str],
     args: Sequence[str] = (),
     *,
+    as_module: bool = False,
     module: str | int | None = None,
     stage: str = "partitioned",
     partitioner: str = "cpu",
@@ -65,18 +65,19 @@ def dump_script(
 ) -> str:
     """The HLO text of the largest computation that `python SCRIPT ARGS...` would jit on a TPU slice.
 
-    `module` names or numbers another. `log` gets the script's output, notes and progress, a line at a time,
-    in place of standard error. `timeout` limits the script and the compiler, each in seconds.
+    `module` names or numbers another. With `as_module`, `script` is a module's name, as for `python -m`.
+    `log` gets the script's output, notes and progress, a line at a time, in place of standard error.
+    `timeout` limits the script and the compiler, each in seconds.
     """
     log = log or _to_stderr
     job = _Job(stage, partitioner, dict(options), dict(compiler_options or {}), timeout, log)
-    path = Path(script)
-    machine = job.machine(_devices_for(path, options.get("mesh"), options.get("slices")))
-    log(f"Running {path} on a stand-in for {_describe(machine)}")
+    found = find_script(script, as_module=as_module)
+    machine = job.machine(_devices_for(found, options.get("mesh"), options.get("slices")))
+    log(f"Running {found} on a stand-in for {_describe(machine)}")
     for assumption in machine.assumptions:
         log(f"note: {assumption}")
     choice = None if module is None else str(module)
-    captured = capture(path, args, target_of(machine), choice=choice, on_output=log, timeout=timeout)
+    captured = capture(found, args, target_of(machine), choice=choice, on_output=log, timeout=timeout)
     for note in captured.notes:
         log(f"note: {note}")
     return job.text(captured.program, machine)
@@ -180,7 +181,7 @@ class _Job:
         return f"// hlotool: {' '.join(words)}"
 
 
-def _devices_for(script: Path, mesh: str | Sequence[int] | None, slices: int | None) -> int:
+def _devices_for(script: Script, mesh: str | Sequence[int] | None, slices: int | None) -> int:
     """How many devices a script gets when no topology says."""
     sizes = [size.strip() for size in mesh.split(",")] if isinstance(mesh, str) else []
     if sizes and all(size.isdecimal() for size in sizes):

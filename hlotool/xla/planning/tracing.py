@@ -11,7 +11,6 @@ import numbers
 import pickle
 import traceback
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from hlotool.hlo.errors import HloError
 from hlotool.xla.lowering import program_of
 from hlotool.xla.planning.reads import watch_reads
 from hlotool.xla.planning.source import Label, Menu, Source, Traced, read_axes, read_choices
+from hlotool.xla.script.capture import Script
 from hlotool.xla.script.recorder import StopScript
 from hlotool.xla.script.runner import run_as_module, stand_in_for
 from hlotool.xla.target import Target
@@ -103,7 +103,7 @@ _load = functools.cache(_UsersCode)
 def _run(source: Source) -> dict[str, Any]:
     """As an import would, so that `if __name__ == "__main__"` keeps the training loop from starting."""
     try:
-        return run_as_module("__plan__", Path(source.script or ""), source.text, source.args)
+        return run_as_module("__plan__", Script(source.script or "", source.text), source.args)
     except (Exception, SystemExit, StopScript) as error:
         raise HloError(
             f"the script failed to load: {_located(error, source.script)}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,8 +25,36 @@ class Capture:
     notes: tuple[str, ...]  # what the user should know about how it was got
 
 
+@dataclass(frozen=True)
+class Script:
+    """What `python` is given to run: a file, or with -m a module."""
+
+    name: str
+    text: bytes | None
+    """None for a module. A file is read once, so that an edit can't split a search."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def words(self) -> list[str]:
+        """As on Python's command line."""
+        return ["-m", self.name] if self.text is None else [self.name]
+
+
+def find_script(name: str | os.PathLike[str], *, as_module: bool = False) -> Script:
+    name = os.fspath(name)
+    if not as_module:
+        return Script(name, read_script(Path(name)))
+    if name.endswith(".py") or not all(re.fullmatch(r"[\w-]+", part) for part in name.split(".")):
+        raise HloError(
+            f"{name!r} is not a module's name", hint="Write -m package.module, or give a file without -m."
+        )
+    return Script(name, None)
+
+
 def capture(
-    script: Path,
+    script: Script,
     arguments: Sequence[str],
     target: Target,
     *,
@@ -37,7 +66,6 @@ def capture(
     captured: Capture = run_in_child(
         "hlotool.xla.script.runner:run_script",
         script,
-        read_script(script),
         list(arguments),
         target,
         choice,
@@ -50,9 +78,9 @@ def capture(
     return captured
 
 
-def requested_devices(script: Path) -> int | None:
+def requested_devices(script: Script) -> int | None:
     """The number of CPU devices that the script asks JAX for, as scripts written on a laptop do."""
-    match = _DEVICE_REQUEST.search(read_script(script).decode(errors="replace"))
+    match = _DEVICE_REQUEST.search((script.text or b"").decode(errors="replace"))
     return (int(match[1]) or None) if match else None
 
 
@@ -63,5 +91,5 @@ def read_script(script: Path) -> bytes:
         raise HloError(
             f"can't read the script: {error.strerror}",
             source=str(script),
-            hint="Give the Python file that runs your JAX program.",
+            hint="Give the Python file that runs your JAX program, or -m and a module's name.",
         ) from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import runpy
 import sys
 import threading
 import traceback
@@ -17,7 +18,7 @@ from jax._src import source_info_util
 
 from hlotool.hlo.errors import HloError
 from hlotool.xla.lowering import program_of
-from hlotool.xla.script.capture import Capture
+from hlotool.xla.script.capture import Capture, Script
 from hlotool.xla.script.checkpoints import skip_saves
 from hlotool.xla.script.disguise import disguise_devices
 from hlotool.xla.script.placeholder import Placeholder
@@ -29,12 +30,10 @@ _DESTROYERS = {"os.remove": 0, "os.rename": 1, "os.truncate": 0, "shutil.rmtree"
 _LISTED = 20
 
 
-def run_script(
-    script: Path, source: bytes, arguments: list[str], target: Target, choice: str | None
-) -> Capture:
+def run_script(script: Script, arguments: list[str], target: Target, choice: str | None) -> Capture:
     recorder, guard = stand_in_for(target)
     try:
-        run_as_module("__main__", script, source, arguments)
+        run_as_module("__main__", script, arguments)
     except StopScript as stop:
         guard.note(f"Stopped the script: {stop}.")
     except SystemExit as exit_:
@@ -61,13 +60,11 @@ def stand_in_for(target: Target) -> tuple[Recorder, ScriptGuard]:
     return recorder, ScriptGuard(recorder.recordings)
 
 
-def run_as_module(name: str, script: Path, source: bytes, arguments: Sequence[str]) -> dict[str, Any]:
+def run_as_module(name: str, script: Script, arguments: Sequence[str]) -> dict[str, Any]:
     """Returns the script's globals."""
-    path = script.absolute()
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(path.resolve().parent))
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
+    path = Path(script.name).absolute()
+    sys.argv = [script.name, *arguments]
+    sys.path.insert(0, str(Path.cwd() if script.text is None else path.resolve().parent))
     exit_at_once, main = os._exit, (os.getpid(), threading.get_ident())
 
     def exit_script(status: int) -> NoReturn:
@@ -78,10 +75,14 @@ def run_as_module(name: str, script: Path, source: bytes, arguments: Sequence[st
 
     os._exit = exit_script
     try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        if script.text is None:
+            return runpy.run_module(script.name, run_name=name, alter_sys=True)
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        exec(compile(script.text, path, "exec", dont_inherit=True), vars(module))
+        return vars(module)
     finally:
         os._exit = exit_at_once
-    return vars(module)
 
 
 class ScriptGuard:
@@ -141,11 +142,16 @@ class ScriptGuard:
             self._new_files.append(path)
 
 
-def _explain_failure(error: BaseException, script: Path, guard: ScriptGuard, target: Target) -> None:
+def _explain_failure(error: BaseException, script: Script, guard: ScriptGuard, target: Target) -> None:
     """A script that trips over the zeros that it was given has still shown us its program."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename == str(script.absolute())]
-    line = own[-1].lineno if own else getattr(error, "lineno", None)
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [line for frame, line in frames if frame.f_globals.get("__name__") == "__main__"]
+    line = own[-1] if own else getattr(error, "lineno", None)
+    if script.text is None and isinstance(error, ImportError) and not own:
+        raise HloError(
+            f"can't run {script}: {error}",
+            hint="Install hlotool where the module is installed, or run it in the folder that has the module.",
+        )
     if isinstance(error, HloError):  # ours, so it already says what to do
         raise HloError(error.message, hint=error.hint, source=str(script), line=line)
     cause = f"{type(error).__name__}: {str(error).strip()[:1000]}".removesuffix(": ")
@@ -169,7 +175,7 @@ def _raised_inside_jit(error: BaseException) -> bool:
     )
 
 
-def _choose(recordings: list[Recording], choice: str | None, script: Path, guard: ScriptGuard) -> Recording:
+def _choose(recordings: list[Recording], choice: str | None, script: Script, guard: ScriptGuard) -> Recording:
     if not recordings:
         raise HloError(
             "the script called no jitted function",
