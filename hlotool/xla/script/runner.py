@@ -150,7 +150,7 @@ def _explain_failure(error: BaseException, script: Script, guard: ScriptGuard, t
     if script.text is None and isinstance(error, ImportError) and not own:
         raise HloError(
             f"can't run {script}: {error}",
-            hint="Install hlotool where the module is installed, or run it in the folder that has the module.",
+            hint="Install hlotool beside the module, or run it in the folder that has the module.",
         )
     if isinstance(error, HloError):  # ours, so it already says what to do
         raise HloError(error.message, hint=error.hint, source=str(script), line=line)
