@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -19,6 +20,7 @@ CHIP_NAMES = tuple(
     sorted({path.stem for path in CHIP_FOLDER.glob("*.toml")} - {"common"}, key=lambda name: name.lstrip("v"))
 )
 FORMAT = 1
+_ACCELERATOR = re.compile(r"\s*(\w+)-([0-9]{1,9})\s*")
 
 Rings = tuple[tuple[str, tuple[int, ...]], ...]
 """Topologies, each with its devices' numbers in the order of a ring."""
@@ -131,12 +133,29 @@ def load_chip(chip: str | os.PathLike[str] | Chip) -> Chip:
         return _built_in(name)
     if found := find_chip(lambda known: name in known.aliases):
         return found
-    if not os.path.isfile(chip):  # noqa: PTH113 - unlike Path's, it doesn't raise on an overlong name
+    if os.path.isfile(chip):  # noqa: PTH113 - unlike Path's, it doesn't raise on an overlong name
+        return _chip(_figures(Path(chip)), Path(chip))
+    accelerator = _ACCELERATOR.fullmatch(name)
+    if found := chip_of_device_kind(accelerator[1] if accelerator else name):
+        return found
+    raise HloError(
+        f"unknown chip {os.fspath(chip)[:200]!r}",
+        hint=f"Choose one of {', '.join(CHIP_NAMES)}, a slice such as v6e-256, or the path of a chip file.",
+    )
+
+
+def chips_named(chip: str | os.PathLike[str] | Chip | None) -> int | None:
+    """The chips of an accelerator type, whose number counts cores: v5p-128 has 64, and v6e-256 has 256."""
+    accelerator = _ACCELERATOR.fullmatch(chip.lower()) if isinstance(chip, str) else None
+    if not accelerator or not (found := chip_of_device_kind(accelerator[1])):
+        return None
+    chips, spare = divmod(int(accelerator[2]), found.cores)
+    if spare or not chips:
         raise HloError(
-            f"unknown chip {os.fspath(chip)[:200]!r}",
-            hint=f"Choose one of {', '.join(CHIP_NAMES)}, or give the path of a chip file.",
+            f"there is no {chip}: the number counts cores, and a {found} chip has {found.cores}",
+            hint=f"Try {accelerator[1]}-{4 * found.cores}, or --chip {found} with --topology.",
         )
-    return _chip(_figures(Path(chip)), Path(chip))
+    return chips
 
 
 def find_chip(wanted: Callable[[Chip], bool]) -> Chip | None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Unpack
+from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.limits import MAX_DEVICES
-from hlotool.machine.chip import Chip, chip_names, load_chip
+from hlotool.machine.chip import Chip, chip_names, chips_named, load_chip
 from hlotool.machine.flag_text import read_flags
 from hlotool.machine.flags import Switches, remarks, switches_of
 from hlotool.machine.options import COLLECTIVE_MODES, MachineOptions, takes
@@ -20,6 +20,7 @@ from hlotool.units import brief_bytes, read_bytes
 
 DEFAULT_CHIP = "7x"
 _SMALLEST_VMEM_LIMIT = 1 << 18
+_CUBE_SIDE = 4  # large slices of three dimensions are put together from cubes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +124,7 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
     `devices` counts one slice, as in a compiled multi-slice module, unless only all slices
     together fit the topology. With None, the machine is the whole topology.
     """
-    chip, topology, slices = options.get("chip"), options.get("topology"), options.get("slices")
+    chip, topology, slices = options.get("chip"), given_topology(options), options.get("slices")
     mesh, vmem_limit = options.get("mesh"), options.get("vmem_limit")
     collectives, flags = options.get("collectives") or "as-compiled", read_flags(options.get("flags"))
     spec = load_chip(DEFAULT_CHIP if chip is None else chip)
@@ -172,8 +173,23 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
     )
 
 
+def given_topology(options: Mapping[str, Any]) -> str | Sequence[int] | None:
+    """The option, or else the count of chips in an accelerator type such as v6e-256."""
+    topology: str | Sequence[int] | None = options.get("topology")
+    if (chips := chips_named(options.get("chip"))) is None:
+        return topology
+    if topology is not None and math.prod(sides := _sizes(topology, "topology", "4x4x4")) != chips:
+        raise HloError(
+            f"{options['chip']} has {chips} chips, but the topology has {math.prod(sides)}",
+            hint="Leave out the topology, or the number after the chip's name.",
+        )
+    return topology or str(chips)
+
+
 def default_topology(chips: int, dimensions: int) -> tuple[int, ...]:
     """The most compact shape, in the order that Google Cloud writes it: 2x2x1, 2x4, 4x4x8."""
+    if dimensions == 3 and chips >= _CUBE_SIDE**3 and chips % _CUBE_SIDE**3 == 0:
+        return tuple(sorted(_CUBE_SIDE * side for side in default_topology(chips // _CUBE_SIDE**3, 3)))
     sides, factor = [1] * dimensions, 2
     factors = []
     while chips > 1:
@@ -210,6 +226,8 @@ def _sizes(value: str | Sequence[int], what: str, example: str) -> tuple[int, ..
 
 def _topology(topology: str | Sequence[int], chip: Chip) -> tuple[int, ...]:
     sides, rank = _sizes(topology, "topology", "4x4x4"), chip.torus_dimensions
+    if len(sides) == 1:  # a count of chips
+        sides = default_topology(sides[0], rank)
     if math.prod(sides[rank:]) > 1:
         example = topology_text(default_topology(min(math.prod(sides), chip.pod_chips), rank))
         raise HloError(

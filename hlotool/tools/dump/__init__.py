@@ -12,7 +12,7 @@ from typing import Any, Unpack
 from hlotool.hlo.errors import HloError
 from hlotool.machine.flag_text import read_flags, to_hint
 from hlotool.machine.flags import VMEM_LIMIT_FLAG, flags_for_collectives
-from hlotool.machine.machine import Machine, resolve_machine
+from hlotool.machine.machine import Machine, given_topology, resolve_machine
 from hlotool.machine.options import MachineOptions, takes
 from hlotool.xla import stages
 from hlotool.xla.environment import require_libtpu
@@ -122,7 +122,7 @@ class _Job:
     def machine(self, devices: int) -> Machine:
         """The topology that was asked for, or else one that has `devices` over all slices."""
         slices = self.any_machine().slices
-        per_slice = None if self.machine_options.get("topology") else math.ceil(devices / slices)
+        per_slice = None if given_topology(self.machine_options) else math.ceil(devices / slices)
         return resolve_machine(per_slice, **self.machine_options)
 
     def text(self, program: Program, machine: Machine) -> str:
