@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from hlotool.analysis import counters
 from hlotool.analysis.counters import Counter, Unknown
@@ -41,7 +41,7 @@ class TripCounts:
             return self._remembered[loop]
         self._steps, self._operations, self._unchanged = 0, 0, {}
         try:
-            trips = self._count(loop)
+            trips = self._count(loop, {})
         except Unknown:
             trips = None
         # A quick count is made anew each time, so that it follows a pass's edits.
@@ -49,9 +49,22 @@ class TripCounts:
             self._remembered[loop] = trips
         return trips
 
-    def _count(self, loop: Instruction) -> int:
+    def starting_from(self, loop: Instruction, known: Mapping[_Path, int]) -> int | None:
+        """The trips, given some elements of the loop's first state."""
+        self._steps, self._operations, self._unchanged = 0, 0, {}
+        try:
+            return self._count(loop, known)
+        except Unknown:
+            return None
+
+    def _count(self, loop: Instruction, known: Mapping[_Path, int]) -> int:
         def first(paths: Iterable[_Path]) -> _State:
-            return {path: self._constant(Value(loop.operands[0], path), 0) for path in paths}
+            return {
+                path: Counter(known[path])
+                if path in known
+                else self._constant(Value(loop.operands[0], path), 0)
+                for path in paths
+            }
 
         used: list[_Path] = []
         goes_on = self._formula(Value(loop.callee("condition").root), (), used, 0)

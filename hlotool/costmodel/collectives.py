@@ -8,8 +8,12 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
+from hlotool.analysis.arguments import Contents
 from hlotool.analysis.asynchronous import FUSED_DONE, FUSED_START
 from hlotool.analysis.collectives import Collective
+from hlotool.analysis.routed_rows import RAGGED_EXCHANGE, exchanged_rows
+from hlotool.analysis.run_time import RunTime
+from hlotool.analysis.values import Value
 from hlotool.costmodel import layouts, offload
 from hlotool.costmodel.cost import FREE, OpCost, Transfer
 from hlotool.costmodel.network import ALGORITHMS, Network
@@ -18,7 +22,10 @@ from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.attributes import frontend_attributes
 from hlotool.hlo.groups import means_all_devices, replica_groups, send_pairs
 
-_FULL_BUFFER = "A ragged all-to-all is assumed to send its whole input, spread evenly."
+_BALANCED = (
+    "Routing is taken to be balanced: a ragged all-to-all sends what fills the smaller of its two buffers, "
+    "spread evenly. XLA's own ops have fixed shapes, and work on all rows of the larger."
+)
 _ALONE = (
     "A collective with no replica groups has only one device in its group here, so it costs nothing: "
     "check the header's num_partitions and replica_count, and its channel_id."
@@ -40,7 +47,12 @@ def phase_of(collective: Instruction, region: Region, holder: Instruction) -> tu
 
 
 def transfer_cost(
-    nodes: Sequence[Node], holder: Instruction, network: Network, phase: str, chain: Hashable
+    nodes: Sequence[Node],
+    holder: Instruction,
+    network: Network,
+    phase: str,
+    chain: Hashable,
+    contents: Contents,
 ) -> OpCost:
     """The collectives of one op, one after another."""
     machine = network.machine
@@ -51,7 +63,11 @@ def transfer_cost(
         driver = "sparsecore"
     elif not phase and machine.collectives == "sparsecore":
         driver = "sparsecore"  # it blocks for want of anything to overlap, but is offloaded all the same
-    parts = [_transfer(node, holder, network, driver) for node in nodes]
+    shares = [_share_sent(node, contents) for node in nodes]
+    parts = [
+        _transfer(node, holder, network, driver, share)
+        for node, (share, _) in zip(nodes, shares, strict=True)
+    ]
     transfer = replace(
         max(parts, key=lambda part: part.seconds),
         seconds=sum(part.seconds for part in parts),
@@ -65,13 +81,27 @@ def transfer_cost(
     if offloaded and transfer.sparsecores:
         transfer = replace(transfer, sparsecores=min(offload.sparsecores_used(holder), machine.sparsecores))
     cost = OpCost.of_transfer(transfer, phase, chain)
-    return replace(cost, assumptions=(_FULL_BUFFER,)) if transfer.kind == "ragged-all-to-all" else cost
+    assumed = tuple(sentence for _, sentences in shares for sentence in sentences)
+    return replace(cost, assumptions=assumed) if assumed else cost
 
 
-def _transfer(node: Node, holder: Instruction, network: Network, driver: str) -> Transfer:
+def _share_sent(node: Node, contents: Contents) -> tuple[float, tuple[str, ...]]:
+    """Of its input, by the device that sends most, and what that assumes."""
+    if node.opcode != RAGGED_EXCHANGE:
+        return 1, ()
+    rows, sizes = max(node.operands[0].shape.dims[0], 1), node.operands[3].instruction
+    outcomes = RunTime(sizes.computation.module, contents).of([Value(sizes)])
+    if most := max(sum(sent or ()) for (sent,) in outcomes.kinds):
+        return min(max(most, 1) / rows, 1), outcomes.assumptions
+    return exchanged_rows(node.instruction) / rows, (_BALANCED,)
+
+
+def _transfer(node: Node, holder: Instruction, network: Network, driver: str, share: float) -> Transfer:
     collective = Collective(node.instruction, holder)
     groups = network.everyone if means_all_devices(node.instruction) else collective.groups
-    return network.transfer(collective.kind, collective.operand_bytes, groups, driver, _piece_bytes(node))
+    return network.transfer(
+        collective.kind, collective.operand_bytes * share, groups, driver, _piece_bytes(node)
+    )
 
 
 def _piece_bytes(node: Node) -> float:

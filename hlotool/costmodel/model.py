@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hlotool.analysis.loops import TripCounts
+from hlotool.analysis.arguments import Contents
 from hlotool.costmodel import collectives, layouts, offload
+from hlotool.costmodel.control import Control
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.custom_calls import BOOKKEEPING, CustomCallCost
 from hlotool.costmodel.estimate import Estimate
@@ -51,6 +52,7 @@ class CostModel:
         custom_calls: Mapping[str, CustomCallCost] | None = None,
         compiled_vmem_limit: int | None = None,
         name_of: Callable[[Instruction], str] = lambda instruction: instruction.name,
+        contents: Contents | None = None,
     ) -> None:
         """`compiled_vmem_limit` is the limit under which the dump's tiles and prefetches were chosen.
 
@@ -60,6 +62,7 @@ class CostModel:
         self.machine = machine
         self._trip_counts = dict(trip_counts or {})
         self._kernels = kernels
+        self._contents = contents or Contents()
         self._custom_calls = custom_calls or {}
         self._network = Network(machine)
         compiled_limit = compiled_vmem_limit or machine.vmem_limit
@@ -101,15 +104,9 @@ class CostModel:
         driver = self.machine.driver_of(kind) if self.machine.overlaps(kind) else "blocking"
         return self._network.transfer(kind, operand_bytes, groups, driver).seconds
 
-    def trip_counts(self, module: Module) -> Callable[[Instruction], int | None]:
+    def trip_counts(self, module: Module) -> Control:
         """For each loop, the user's count, or else the one that the module shows."""
-        derived = TripCounts(module)
-
-        def trips(loop: Instruction) -> int | None:
-            given = self._trip_counts.get(self._name_of(loop))
-            return derived.of(loop) if given is None else given
-
-        return trips
+        return Control(module, lambda loop: self._trip_counts.get(self._name_of(loop)), self._contents)
 
     def timeline(self, computation: Computation) -> Timeline:
         with gc_paused():
@@ -186,7 +183,7 @@ class CostModel:
         if phase == "step":
             compute = self._core.cost(count_work(region), self._compiler_tiles(instruction))
             return replace(compute, phase=phase, chain=chain)
-        cost = collectives.transfer_cost(found, instruction, self._network, phase, chain)
+        cost = collectives.transfer_cost(found, instruction, self._network, phase, chain, self._contents)
         if not any(node.opcode in opcodes.MATMUL for node in region.nodes):
             return cost
         compute = self._core.cost(count_work(region))

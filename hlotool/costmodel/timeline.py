@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from hlotool.analysis.asynchronous import start_of
+from hlotool.costmodel.control import Choices, Control
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.in_flight import Flight, InFlight
 from hlotool.hlo import Computation, Instruction, opcodes
@@ -42,13 +43,12 @@ class Timeline:
 
 
 _Costs = Callable[[Instruction], OpCost]
-_Trips = Callable[[Instruction], int | None]
 _UNKNOWN_TRIPS = OpCost(unmodelled="the loop's trip count is unknown, so it counts once (see --trip-count)")
 _LONGEST_SECONDS = 1e100  # far enough from the largest float that no total overflows
 _COSTLIEST_BRANCH = OpCost(assumptions=("A conditional counts as its costliest branch.",))
 
 
-def play(computation: Computation, machine: Machine, costs: _Costs, trips: _Trips) -> Timeline:
+def play(computation: Computation, machine: Machine, costs: _Costs, trips: Control) -> Timeline:
     """Each computation is played once, however often it runs."""
 
     @cache
@@ -68,11 +68,15 @@ class _Run:
         self._prefetched_seconds = 0.0
         self._most_prefetched = machine.spare_vmem_bytes / machine.hbm_rate
 
-    def play(self, trips: _Trips, play_callee: Callable[[Computation], Timeline]) -> Timeline:
+    def play(self, trips: Control, play_callee: Callable[[Computation], Timeline]) -> Timeline:
         timeline = self._timeline
+        chosen: Choices = {}
+        for choices, assumptions in trips.slowest(timeline.computation, lambda c: play_callee(c).seconds):
+            chosen |= choices
+            timeline.notes.append((next(iter(choices)), OpCost(assumptions=assumptions)))
         for instruction in timeline.computation.instructions:
             if instruction.opcode in opcodes.CONTROL_FLOW:
-                self._control(instruction, list(map(play_callee, instruction.callees)), trips)
+                self._control(instruction, list(map(play_callee, instruction.callees)), trips, chosen)
             elif (cost := self._costs(instruction)) is not FREE:
                 self._op(instruction, cost)
         for flight in self._engines.pending:
@@ -144,14 +148,18 @@ class _Run:
             )
             self._prefetched_seconds = min(self._prefetched_seconds + waited, self._most_prefetched)
 
-    def _control(self, instruction: Instruction, bodies: list[Timeline], trips_of: _Trips) -> None:
+    def _control(
+        self, instruction: Instruction, bodies: list[Timeline], trips_of: Control, chosen: Choices
+    ) -> None:
         if instruction.opcode == "while":
-            trips = trips_of(instruction)
+            trips = chosen[instruction] if instruction in chosen else trips_of(instruction)
             if trips is None:
                 self._timeline.notes.append((instruction, _UNKNOWN_TRIPS))
             trips = 1 if trips is None else trips
             condition, body = bodies
             runs = [(condition, trips + 1), (body, trips)]
+        elif instruction in chosen:
+            runs = [(bodies[chosen[instruction]], 1)]
         else:
             runs = [(max(bodies, key=lambda body: body.seconds), 1)]
             if len(bodies) > 1:

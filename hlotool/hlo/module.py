@@ -184,6 +184,7 @@ class Module:
         if entry and entry is not self.entry:
             for name in ("entry_computation_layout", "input_output_alias", "buffer_donor"):
                 clone.attrs.pop(name, None)
+            clone.hints.pop("values", None)
         return clone
 
     def __deepcopy__(self, memo: dict[int, object]) -> Module:

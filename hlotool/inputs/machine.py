@@ -20,6 +20,7 @@ _HINT_KEYS = (
     "scheduler",
     "frames",
     "flags",
+    "values",
 )
 _HINT_COMMENT = re.compile(r"// hlotool:(.*)")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict, TypeVar, cast, get_type_hints
 
+from hlotool.hlo.integer_text import read_integers
 from hlotool.machine.chip import CHIP_NAMES, Chip
 from hlotool.machine.flag_text import GivenFlags, read_flags
 from hlotool.units import read_seconds
@@ -83,6 +84,15 @@ class ModelOptions(MachineOptions, total=False):
             "NAME=COST",
             "A custom call's cost, by name or target: NAME=120us, or NAME=flops:4e9,hbm_bytes:1e6.",
             _cost,
+            is_mapping=True,
+        ),
+    ]
+    values: Annotated[
+        Mapping[str, int | Sequence[int]] | None,
+        Option(
+            "NAME=INTEGERS",
+            "What an integer argument holds, or all kernels' lengths or group_sizes: lens=512,2048x63.",
+            read_integers,
             is_mapping=True,
         ),
     ]

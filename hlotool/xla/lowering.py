@@ -1,8 +1,9 @@
-"""From a JAX function to a Program for a TPU, in this process and without touching its arrays' data."""
+"""From a JAX function to a Program for a TPU, in this process. Of its arrays it reads only small integers."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hlotool.hlo.errors import HloError
+from hlotool.hlo.integer_text import MOST_INTEGERS
 from hlotool.xla.environment import protect_process
 from hlotool.xla.program import Program
 from hlotool.xla.target import Target
@@ -18,7 +20,8 @@ from hlotool.xla.target import Target
 protect_process()
 
 import jax  # noqa: E402
-from jax._src import source_info_util  # noqa: E402
+import numpy as np  # noqa: E402
+from jax._src import array, source_info_util  # noqa: E402
 from jax._src.interpreters import pxla  # noqa: E402
 
 # A dump's source locations are the user's lines, not ours.
@@ -31,8 +34,34 @@ def lower_function(
     """A function that is already jitted keeps its shardings, donations and static arguments."""
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
     with _as_if_on(target), refusing_callbacks():
-        lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=("tpu",))
-    return program_of(lowered._lowering)
+        traced = jitted.trace(*args, **kwargs)
+        computation = traced.lower(lowering_platforms=("tpu",))._lowering
+    leaves = jax.tree.leaves((args, kwargs))
+    # Static arguments are no arrays, and are left out of what is traced.
+    if len(leaves) != len(traced.jaxpr.in_avals):
+        leaves = [leaf for leaf in leaves if hasattr(leaf, "shape")]
+    values = integers_passed(computation, leaves if len(leaves) == len(traced.jaxpr.in_avals) else [])
+    return dataclasses.replace(program_of(computation), values=values)
+
+
+def integers_passed(computation: Any, args: Sequence[Any]) -> dict[int, tuple[int, ...]]:
+    """Those that are real and small, by their parameters' numbers. JAX passes its larger constants first."""
+    facts, passed = computation.compile_args, [*computation.const_args, *args]
+    found = {}
+    for number, index in enumerate(sorted(facts["kept_var_idx"]), len(facts["ordered_effects"])):
+        value = passed[index] if index < len(passed) else None
+        if isinstance(value, array.ArrayImpl):
+            if value.is_deleted() or not value.is_fully_addressable:
+                continue
+        elif isinstance(value, jax.Array) or not (isinstance(value, int) or hasattr(value, "__array__")):
+            continue
+        if np.result_type(getattr(value, "dtype", int)).kind not in "iub" or np.size(value) > MOST_INTEGERS:
+            continue
+        # Zeros only stand in for a shape, unless they are a constant or a mask's narrow table.
+        data = np.asarray(value)
+        if data.size and (data.any() or data.itemsize < 4 or index < len(computation.const_args)):
+            found[number] = tuple(data.astype(np.int64).ravel().tolist())
+    return found
 
 
 def program_of(computation: Any, *, keep_device_order: bool = False) -> Program:

@@ -23,6 +23,8 @@ class Program:
     free_outputs: tuple[bool, ...] = (False,)
     compiler_options: dict[str, Any] = field(default_factory=dict)
     libtpu_flags: str | None = None  # LIBTPU_INIT_ARGS, as the program's script left it
+    # What the small integer arguments held, row by row, by their numbers.
+    values: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     def tpu_flags(self) -> dict[str, Any]:
         """The flags that the program brings with it, by either route."""

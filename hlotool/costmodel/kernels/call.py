@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hlotool.analysis.values import ValueFlow
-from hlotool.costmodel.kernels.constants import constant_integers
+from hlotool.analysis.run_time import RunTime
+from hlotool.analysis.values import Value
 from hlotool.costmodel.kernels.counting import UncountableError
 from hlotool.costmodel.layouts import HBM, VMEM, stored_bytes
 from hlotool.hlo import Instruction, Shape
@@ -36,7 +36,9 @@ class Call:
     arrays: tuple[Array, ...]
     inputs: int
     grid: tuple[int | None, ...]  # None where the size is data
-    tables: Mapping[int, Sequence[int]]  # the operands in scalar memory that are constants
+    tables: Mapping[int, Sequence[int]]  # the operands in scalar memory whose contents are known
+    assumptions: tuple[str, ...] = ()
+    filled_rows: int | None = None  # of a grouped matmul that is sized for the worst routing
 
 
 @dataclass(frozen=True)
@@ -49,21 +51,35 @@ class Inputs:
     useful_flops: float = math.inf
 
 
-def bind(instruction: Instruction, kernel: Kernel, flow: ValueFlow) -> Call:
+def scalar_operands(instruction: Instruction, kernel: Kernel) -> dict[int, Instruction]:
+    """The tables in scalar memory by their buffers' numbers, after the grid's sizes, which count up to -1."""
+    dynamic = kernel.grid.count(None)
+    return {
+        number: operand
+        for number, operand in enumerate(instruction.operands[: dynamic + kernel.arguments], -dynamic)
+        if number < 0 or kernel.buffers[number].space == "smem"
+    }
+
+
+def bind(instruction: Instruction, kernel: Kernel, run_time: RunTime) -> list[Call]:
+    """The call as each kind of device makes it."""
     dynamic = kernel.grid.count(None)
     operands = instruction.operands[dynamic:]
     shapes = [operand.shape for operand in operands] + list(instruction.shape.leaves())
     if len(shapes) > kernel.arguments or len(instruction.operands) < dynamic:
         raise UncountableError(f"it takes {kernel.arguments} buffers, but the call has {len(shapes)} arrays")
-    sizes = (constant_integers(operand, flow) or (None,) for operand in instruction.operands[:dynamic])
-    tables = {
-        number: values
-        for number, (operand, buffer) in enumerate(zip(operands, kernel.buffers, strict=False))
-        if buffer.space == "smem" and math.prod(buffer.dims) == operand.shape.element_count
-        if (values := constant_integers(operand, flow)) is not None
+    scalars = {
+        number: Value(operand)
+        for number, operand in scalar_operands(instruction, kernel).items()
+        if number < 0 or math.prod(kernel.buffers[number].dims) == operand.shape.element_count
     }
-    grid = tuple(next(sizes)[0] if size is None else size for size in kernel.grid)
-    return Call(kernel, tuple(map(Array.of, shapes)), len(operands), grid, tables)
+    outcomes, arrays, calls = run_time.of(list(scalars.values())), tuple(map(Array.of, shapes)), []
+    for kind in outcomes.kinds:
+        known = {number: table for number, table in zip(scalars, kind, strict=True) if table}
+        sizes = iter([known.pop(number, (None,))[0] for number in range(-dynamic, 0)])
+        grid = tuple(next(sizes) if size is None else size for size in kernel.grid)
+        calls.append(Call(kernel, arrays, len(operands), grid, known, outcomes.assumptions))
+    return calls
 
 
 def plain_inputs(call: Call) -> Inputs:

@@ -13,13 +13,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hlotool.analysis.routed_rows import filled_rows
+from hlotool.analysis.values import ValueFlow
 from hlotool.costmodel.kernels.call import Call, Inputs
 from hlotool.costmodel.layouts import SUBLANES
-from hlotool.hlo.errors import HloError
+from hlotool.hlo import HloError, Instruction
 
 
 @dataclass(frozen=True)
-class _Grouped:
+class Grouped:
     groups: int
     local: int  # the groups whose matrices this device has
     rows: int
@@ -28,19 +30,49 @@ class _Grouped:
     tiles: int | None  # None if the kernel is given only the sizes
     first: int  # the buffer that holds the offsets or the sizes
 
+    @property
+    def last(self) -> int:
+        """The buffer that holds the first local group."""
+        return self.first + (3 if self.tiles else 1)
+
+    @property
+    def tile(self) -> int:
+        return -(-self.rows // self.tiles) if self.tiles else SUBLANES
+
+
+def routed_rows(call: Call, instruction: Instruction, flow: ValueFlow) -> int | None:
+    """The rows that balanced routing fills, if it is a grouped matmul with room for more."""
+    grouped = recognise_grouped(call)
+    if grouped is None or grouped.local < grouped.groups:
+        return None
+    operands = instruction.operands[-call.inputs :]
+    matrices = [operand for operand in operands[grouped.last + 1 :] if operand.shape.rank == 2]
+    filled = filled_rows(matrices, operands[grouped.first], grouped.rows, grouped.groups, flow)
+    return filled if 0 < filled < grouped.rows else None
+
+
+def local_offsets(
+    call: Call, grouped: Grouped, imbalance: float, sizes: Sequence[int] | None
+) -> tuple[list[int], tuple[str, ...]]:
+    """Where the groups start and end, from this device's first on, and what that assumes."""
+    known = _known_offsets(call, grouped, sizes)
+    if known is None:
+        return _routed(grouped, call.filled_rows, imbalance)
+    first = min(max(call.tables.get(grouped.last, [0])[0], 0), grouped.groups - grouped.local)
+    return known[0][first:] + known[0][-1:] * first, known[1]
+
 
 def grouped_inputs(call: Call, imbalance: float, sizes: Sequence[int] | None) -> Inputs | None:
-    grouped = _recognise(call)
+    grouped = recognise_grouped(call)
     if grouped is None:
         return None
-    tile = -(-grouped.rows // grouped.tiles) if grouped.tiles else SUBLANES
-    offsets, notes = _known_offsets(call, grouped, sizes) or _routed(grouped, tile, imbalance)
-    flops = offsets[grouped.local] * grouped.flops_per_row
+    offsets, notes = local_offsets(call, grouped, imbalance, sizes)
+    flops = (offsets[grouped.local] - offsets[0]) * grouped.flops_per_row
     if grouped.tiles is None:
         tables = [[stop - start for start, stop in itertools.pairwise(offsets)], [0]]
         return Inputs(dict(enumerate(tables)), tuple(size or 1 for size in call.grid), notes, flops)
     # tgmm also visits an empty group, to write its zeros.
-    visits = _visits(offsets[: grouped.local + 1], tile, empty_too=grouped.is_transposed)
+    visits = tile_visits(offsets[: grouped.local + 1], grouped.tile, empty_too=grouped.is_transposed)
     tables = [
         offsets,
         [group for group, _ in visits],
@@ -53,7 +85,7 @@ def grouped_inputs(call: Call, imbalance: float, sizes: Sequence[int] | None) ->
     return Inputs(dict(enumerate(tables)), grid, notes, flops)
 
 
-def _recognise(call: Call) -> _Grouped | None:
+def recognise_grouped(call: Call) -> Grouped | None:
     buffers = call.kernel.buffers[: call.inputs]
     tables = list(
         itertools.takewhile(lambda b: (b.space, b.dtype, len(b.dims)) == ("smem", "s32", 1), buffers)
@@ -76,20 +108,21 @@ def _recognise(call: Call) -> _Grouped | None:
         return None
     is_transposed = weights >= call.inputs
     matrices = 1 if is_transposed else shapes[: call.inputs - len(tables)].count((local, k, n))
-    return _Grouped(
+    return Grouped(
         groups, min(local, groups), shapes[0][0], 2 * k * n * matrices, is_transposed, tiles, first
     )
 
 
 def _known_offsets(
-    call: Call, grouped: _Grouped, sizes: Sequence[int] | None
+    call: Call, grouped: Grouped, sizes: Sequence[int] | None
 ) -> tuple[list[int], tuple[str, ...]] | None:
     if sizes is None:
         constant = call.tables.get(grouped.first)
-        if constant is None:
+        if not constant or not any(constant):
             return None
         offsets = constant if grouped.tiles else [0, *itertools.accumulate(constant)]
         return [min(max(offset, 0), grouped.rows) for offset in offsets], ()
+    sizes = list(sizes) * (grouped.groups if len(sizes) == 1 else 1)
     if len(sizes) != grouped.groups or min(sizes) < 0 or sum(sizes) > grouped.rows:
         raise HloError(
             f"the group sizes given ({len(sizes)}, with {sum(sizes):,} rows) don't fit a grouped matmul "
@@ -98,10 +131,12 @@ def _known_offsets(
     return [0, *itertools.accumulate(sizes)], ("Grouped matmuls have the group sizes that were given.",)
 
 
-def _routed(grouped: _Grouped, tile: int, imbalance: float) -> tuple[list[int], tuple[str, ...]]:
+def _routed(grouped: Grouped, filled: int | None, imbalance: float) -> tuple[list[int], tuple[str, ...]]:
     """The busiest groups have `imbalance` times the mean: this device's, or one where it has them all."""
-    groups, local, rows = grouped.groups, grouped.local, grouped.rows
+    groups, local, rows, tile = grouped.groups, grouped.local, grouped.rows, grouped.tile
     busy = local if local < groups else 1
+    if filled:  # its groups are all that it has sizes for, but only some of the router's
+        rows, busy = min(round(imbalance * filled), rows), groups
     each = min(imbalance * rows / groups, rows / busy)
     sizes = [each] * busy + [(rows - each * busy) / max(groups - busy, 1)] * (groups - busy)
     offsets = [0, *(round(offset) for offset in itertools.accumulate(sizes))]
@@ -111,10 +146,15 @@ def _routed(grouped: _Grouped, tile: int, imbalance: float) -> tuple[list[int], 
             offsets[group] += 1
     shape = "balanced" if imbalance == 1 else f"uneven, the largest {imbalance:g} times the mean"
     note = f"A grouped matmul's groups are taken to be {shape}, and to meet inside tiles, which run twice."
-    return offsets, (note,)
+    if not filled:
+        return offsets, (note,)
+    return offsets, (
+        note,
+        f"Routing fills {rows:,} of a grouped matmul's {grouped.rows:,} rows. It skips the rest.",
+    )
 
 
-def _visits(offsets: Sequence[int], tile: int, *, empty_too: bool) -> list[tuple[int, int]]:
+def tile_visits(offsets: Sequence[int], tile: int, *, empty_too: bool) -> list[tuple[int, int]]:
     visits: list[tuple[int, int]] = []
     for group, (start, stop) in enumerate(itertools.pairwise(offsets)):
         if stop > start:

@@ -13,7 +13,9 @@ from hlotool.costmodel.layouts import LANES, SUBLANES
 from hlotool.hlo.kernel import Buffer, Copy, Matmul
 from hlotool.hlo.shape import round_up
 
-_UNKNOWN_LOOP = "a loop in the kernel runs as often as its data says, and is counted once (see --custom-call)"
+_UNKNOWN_LOOP = (
+    "a loop in the kernel runs as often as its data says, and is counted once (see --value, --custom-call)"
+)
 _ON_CHIP = ("vmem", "smem")
 _GUESSES = {
     "guessed branch": "A branch of kernel {} depends on data: its costlier side is counted.",
@@ -58,7 +60,7 @@ def total(call: Call, inputs: Inputs, counts: Counts) -> KernelWork:
         ),
         vmem_bytes=vmem_bytes(call),
         core=kernel.core,
-        assumptions=(*inputs.assumptions, *notes),
+        assumptions=(*call.assumptions, *inputs.assumptions, *notes),
         unmodelled=_UNKNOWN_LOOP if counts["unknown loop"] else None,
     )
 

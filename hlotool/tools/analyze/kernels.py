@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Unpack
 
-from hlotool.costmodel.kernels import KernelWork, kernel_calls, works_of
+from hlotool.analysis.arguments import contents_of
+from hlotool.costmodel.kernels import KernelCounter, KernelWork
 from hlotool.costmodel.kernels.call import Call
 from hlotool.costmodel.kernels.masks import Blocking, Mask
 from hlotool.costmodel.kernels.splash import attention_blocks
 from hlotool.hlo import Instruction, Module
 from hlotool.machine.options import ModelOptions
-from hlotool.tools.analyze.modelling import kernel_options
+from hlotool.tools.analyze.modelling import kernel_options, read_kernel
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,12 @@ class CountedKernel:
 
 def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Instruction, CountedKernel]:
     """Those whose body could be read and counted."""
-    from hlotool.xla.kernels import read_kernel  # loads jaxlib
-
-    known, bound = kernel_options(options), kernel_calls(module, read_kernel)
-    works, window = works_of(bound, known), known.attention_window
-    calls = {i: call for i, call in bound.items() if isinstance(call, Call) and works[i].source == "body"}
+    known = kernel_options(options)
+    counted = KernelCounter(read_kernel, known, contents_of(module, known.values)).count(module)
+    works, window = {i: work for i, (_, work) in counted.items()}, known.attention_window
+    calls = {
+        i: call for i, (call, work) in counted.items() if isinstance(call, Call) and work.source == "body"
+    }
     return {
         instruction: CountedKernel(
             call, works[instruction], attention_blocks(call, calls.values(), window) or _flash_blocks(call)

@@ -6,11 +6,16 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, Unpack
 
+import numpy as np
+
+from hlotool.analysis.arguments import Contents, arguments_of, contents_of, integer_names, numbers_named
 from hlotool.compiler.names import original_names
 from hlotool.costmodel.custom_calls import CustomCallCost
-from hlotool.costmodel.kernels import KernelOptions, KernelWork, is_kernel, kernel_works
+from hlotool.costmodel.kernels import KernelCounter, KernelOptions, KernelWork, is_kernel, names_taken
+from hlotool.costmodel.kernels.call import Call
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import HloError, Instruction, Module
+from hlotool.hlo.kernel import Kernel
 from hlotool.hlo.limits import MAX_TRIPS
 from hlotool.machine.options import ModelOptions
 from hlotool.tools.analyze.machine import machine_for
@@ -21,9 +26,13 @@ _CUSTOM_CALLS = ("custom-call", "custom-call-start", "custom-call-done")
 
 def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
     machine, compiled_limit = machine_for(module, options)
+    known = kernel_options(options)
+    _check_value_names(module, known)
+    contents = contents_of(module, known.values)
     return CostModel(
         machine,
-        kernels=_Kernels(kernel_options(options)),
+        kernels=_Kernels(KernelCounter(read_kernel, known, contents)),
+        contents=contents,
         trip_counts=_trip_counts(module, options.get("trip_counts") or {}),
         custom_calls=_custom_calls(module, options.get("custom_calls") or {}),
         compiled_vmem_limit=compiled_limit,
@@ -32,7 +41,36 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
 
 
 def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
-    return KernelOptions(**{f.name: options[f.name] for f in fields(KernelOptions) if f.name in options})
+    known = {f.name: options[f.name] for f in fields(KernelOptions) if f.name in options}
+    values = {str(name): _integers(name, given) for name, given in (options.get("values") or {}).items()}
+    return KernelOptions(**known | {"values": values})
+
+
+def _integers(name: str, given: Any) -> tuple[int, ...]:
+    array = np.asarray(given)
+    if array.dtype.kind not in "iub" or not array.size:
+        raise HloError(f"the value of {name} must be an integer or an array of them, not {given!r:.60}")
+    return tuple(map(int, array.ravel().tolist()))
+
+
+def read_kernel(body: str) -> Kernel:
+    """Most modules have no kernel, and needn't load the reader."""
+    from hlotool.xla import kernels
+
+    return kernels.read_kernel(body)
+
+
+def _check_value_names(module: Module, known: KernelOptions) -> None:
+    arguments = arguments_of(module) if known.values else []
+    others = [name for name in known.values if not numbers_named(arguments, name)]
+    calls = KernelCounter(read_kernel, KernelOptions(), Contents()).count(module).values() if others else ()
+    tables = {name for call, _ in calls if isinstance(call, Call) for name in names_taken(call)}
+    if unknown := [name for name in others if name not in tables]:
+        raise HloError(
+            f"no integer argument or kernel's table is named {unknown[0]}",
+            hint=f"Its integer arguments: {integer_names(module)}. "
+            f"Its kernels' tables: {', '.join(sorted(tables)[:24]) or 'none'}.",
+        )
 
 
 def warm_up_for_kernels(module: Module) -> None:
@@ -87,20 +125,26 @@ def _custom_calls(
 
 
 class _Kernels:
-    """Counts each distinct kernel once, so that passes and their copies of the module reuse the count."""
+    """Passes and their copies of the module reuse a kernel's count, unless its tables set it apart."""
 
-    def __init__(self, options: KernelOptions) -> None:
-        self._options = options
-        self._counted: dict[object, KernelWork] = {}
+    def __init__(self, counter: KernelCounter) -> None:
+        self._counter = counter
+        self._alike: dict[object, KernelWork | None] = {}
+        self._latest: dict[Instruction, tuple[Call | str, KernelWork]] = {}
 
     def __call__(self, call: Instruction) -> KernelWork:
-        if _kernel_key(call) not in self._counted:
-            from hlotool.xla.kernels import read_kernel
-
-            works = kernel_works(call.computation.module, read_kernel, options=self._options)
-            for other, work in works.items():
-                self._counted.setdefault(_kernel_key(other), work)
-        return self._counted.get(_kernel_key(call)) or KernelWork(unmodelled="the kernel can't be found")
+        if work := self._alike.get(_kernel_key(call)):
+            return work
+        if call not in self._latest:
+            self._latest, seen = self._counter.count(call.computation.module), set(self._alike)
+            for other, (_, work) in self._latest.items():
+                if (key := _kernel_key(other)) not in seen and self._alike.setdefault(key, work) != work:
+                    self._alike[key] = None
+        return (
+            self._latest[call][1]
+            if call in self._latest
+            else KernelWork(unmodelled="the kernel can't be found")
+        )
 
 
 def _kernel_key(call: Instruction) -> object:

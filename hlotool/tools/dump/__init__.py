@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
+from hlotool.hlo.integer_text import values_hint
 from hlotool.machine.flag_text import read_flags, to_hint
 from hlotool.machine.flags import VMEM_LIMIT_FLAG, flags_for_collectives
 from hlotool.machine.machine import Machine, given_topology, resolve_machine
 from hlotool.machine.options import MachineOptions, takes
+from hlotool.tools.dump.values import deciding_values
 from hlotool.xla import stages
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
@@ -142,7 +144,11 @@ class _Job:
             self.log(f"Compiling {program.name} for {_describe(machine)}")
             text = stages.compiled_text(program, options, tpu=tpu, timeout=self.timeout)
         header, _, body = text.partition("\n")
-        return f"{header}\n{self._comment(program, machine, options)}\n{body}"
+        comment = self._comment(program, machine, options)
+        if names := deciding_values(text, program.values):
+            self.log(f"note: Work depends on {', '.join(names.values())}, so the dump records the values.")
+            comment += f" values={values_hint({number: program.values[number] for number in names})}"
+        return f"{header}\n{comment}\n{body}"
 
     def _fit(self, program: Program, machine: Machine) -> Machine:
         """A program may leave devices idle, but can't have more than there are."""

@@ -16,7 +16,7 @@ import jax
 from jax._src import array, core, dispatch, pjit, stages
 from jax._src.interpreters import mlir
 
-from hlotool.xla.lowering import refusing_callbacks
+from hlotool.xla.lowering import integers_passed, refusing_callbacks
 from hlotool.xla.script.placeholder import is_placeholder, placeholder
 from hlotool.xla.script.shardings import result_shardings
 from hlotool.xla.script.weight import bytes_of, weigh
@@ -50,6 +50,11 @@ class Recording:
     # The main computation has the most arithmetic. Failing that, it reads the weights and doesn't make them.
     rank: tuple[int, int]
     compiler_options: dict[str, Any] = field(default_factory=dict)
+    values: dict[int, tuple[int, ...]] = field(default_factory=dict)
+
+    def note_arguments(self, args: Sequence[Any]) -> None:
+        """A later call's replace those of a warm-up."""
+        self.values |= integers_passed(self.computation, args)
 
 
 class Recorder:
@@ -93,6 +98,9 @@ class Recorder:
         is_jaxs_own = (_JAX_FOLDER in source and _PMAP not in source) or name == _UNNAMED
         scripts_own = name in self._jitted_names or not is_jaxs_own
         computation = self._lower(args, params, record=True) if scripts_own else None
+        for recording in self.recordings:
+            if recording.computation is computation:
+                recording.note_arguments(args)
         if self._is_cheap(args, params, computation):
             results = original(*args, **params)[0]
         else:
@@ -119,7 +127,7 @@ class Recorder:
 
     def _record(self, name: str, jaxpr: Any, computation: Any) -> Recording:
         rank = (_weigh(jaxpr).multiply_adds, sum(map(bytes_of, jaxpr.in_avals)))
-        self.recordings.append(Recording(name, computation, rank))
+        self.recordings.append(Recording(name, computation, rank, values=integers_passed(computation, [])))
         self._repeats, self._last_news = 0, time.monotonic()
         return self.recordings[-1]
 
@@ -204,6 +212,7 @@ class _Lowered:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._on_call()
+        self._recording.note_arguments(jax.tree.leaves((args, kwargs)))
         return self._lowered.out_tree.unflatten(_placeholders(self._jaxpr, self._recording.computation))
 
 

@@ -46,7 +46,7 @@ def run_script(script: Script, arguments: list[str], target: Target, choice: str
     chosen = _choose(recorder.recordings, choice, script, guard)
     program = program_of(chosen.computation, keep_device_order=True)
     program = dataclasses.replace(
-        program, compiler_options=program.compiler_options | chosen.compiler_options
+        program, compiler_options=program.compiler_options | chosen.compiler_options, values=chosen.values
     )
     return Capture(program, tuple(guard.notes))
 
