@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from hlotool.analysis.arguments import Contents, holds_integers
+from hlotool.analysis.asynchronous import start_of
 from hlotool.analysis.loops import TripCounts
 from hlotool.analysis.run_time import RunTime
 from hlotool.analysis.values import Value
-from hlotool.hlo import Computation, Instruction, Module, opcodes
+from hlotool.hlo import Computation, Instruction, Module, Shape, opcodes
 
 Choices = dict[Instruction, int]  # a loop's trips, or the place of a conditional's branch among its callees
 
@@ -75,7 +76,8 @@ class Control:
 def deciding_scalars(op: Instruction) -> list[Value]:
     """A conditional's selector, or the integers that a loop starts with."""
     given = op.operands[0]
-    parts = [((n,), shape) for n, shape in enumerate(given.shape.elements)] or [((), given.shape)]
+    parts: list[tuple[tuple[int, ...], Shape]] = [((n,), s) for n, s in enumerate(given.shape.elements)]
+    parts = parts or [((), given.shape)]
     return [Value(given, path) for path, shape in parts if holds_integers(shape) and shape.element_count == 1]
 
 
@@ -103,6 +105,8 @@ def _between_collectives(computation: Computation, ops: set[Instruction]) -> Ite
 def _waits_for_others(op: Instruction) -> bool:
     if opcodes.is_async_start(op.opcode):
         return False
-    inside = op.computation.module.callees_first(op.callees) if op.callees else []
-    names = (each.opcode.removesuffix("-done") for members in ([op], *inside) for each in members)
-    return any(name in opcodes.COLLECTIVE or name in ("recv", "async") for name in names)
+    callees = (start_of(op) or op).callees if opcodes.is_async_done(op.opcode) else op.callees
+    inside = op.computation.module.callees_first(callees) if callees else []
+    members = [op, *(member for computation in inside for member in computation)]
+    names = (member.opcode.removesuffix("-done") for member in members)
+    return any(name in opcodes.COLLECTIVE or name == "recv" for name in names)

@@ -49,7 +49,7 @@ def integers_passed(computation: Any, args: Sequence[Any]) -> dict[int, tuple[in
     facts, passed = computation.compile_args, [*computation.const_args, *args]
     found = {}
     for number, index in enumerate(sorted(facts["kept_var_idx"]), len(facts["ordered_effects"])):
-        value = passed[index] if index < len(passed) else None
+        value: Any = passed[index] if index < len(passed) else None
         if isinstance(value, array.ArrayImpl):
             if value.is_deleted() or not value.is_fully_addressable:
                 continue

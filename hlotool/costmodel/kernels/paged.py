@@ -32,7 +32,8 @@ def paged_inputs(call: Call, given: Sequence[int] | None) -> Inputs | None:
     paged = recognise_paged(call)
     if paged is None:
         return None
-    tables, notes = dict(call.tables), []
+    tables = dict(call.tables)
+    notes: list[str] = []
     count = paged.sequences if paged.offsets is None else _fill_in_queries(call, paged, tables, notes)
     longest = paged.row * paged.page
     if given is not None:

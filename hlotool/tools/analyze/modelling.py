@@ -43,7 +43,8 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
 def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
     known = {f.name: options[f.name] for f in fields(KernelOptions) if f.name in options}
     values = {str(name): _integers(name, given) for name, given in (options.get("values") or {}).items()}
-    return KernelOptions(**known | {"values": values})
+    known["values"] = values
+    return KernelOptions(**known)
 
 
 def _integers(name: str, given: Any) -> tuple[int, ...]:
