@@ -5,6 +5,7 @@ Prints the figures of docs/benchmarks.md. `speed` and `agreement` need libtpu, f
 
 import argparse
 import functools
+import itertools
 import os
 import resource
 import sys
@@ -42,6 +43,12 @@ def table(header, rows):
 
 def verdict(claim, holds):
     print(f"{claim}: {'holds' if holds else 'DOES NOT HOLD'}\n", flush=True)
+
+
+def kendall_tau(ours, theirs):
+    """Pairs in the same order less pairs in the opposite order, as a share of all."""
+    products = [(a - b) * (x - y) for (a, x), (b, y) in itertools.combinations(zip(ours, theirs, strict=True), 2)]
+    return sum((product > 0) - (product < 0) for product in products) / len(products)
 
 
 def timed(function):
@@ -184,7 +191,7 @@ def compare(title, run, axes, cache):
     ]
     table([title, "Planned", "`--partitioner tpu`", "Compiled"], rows)
     for partitioner, ours in planned.items():
-        tau, regret = kendalltau(ours, theirs).statistic, theirs[ours.index(min(ours))] / min(theirs) - 1
+        tau, regret = kendall_tau(ours, theirs), theirs[ours.index(min(ours))] / min(theirs) - 1
         verdict(f"{partitioner}: Kendall's tau is {tau:.2f}, at least 0.8", len(entries) == 8 and tau >= 0.8)
         verdict(f"{partitioner}: the first choice is {regret:.1%} behind the best, within 5%", regret <= 0.05)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from hlotool.hlo.errors import HloError
@@ -19,6 +20,8 @@ from jax._src.interpreters import mlir  # noqa: E402
 from jax._src.lib.mlir import ir  # noqa: E402
 from jax.experimental import mesh_utils, topologies  # noqa: E402
 from jaxlib import _jax, xla_client  # noqa: E402
+
+from hlotool.xla.batching import name_batching_dimensions  # noqa: E402
 
 _PLACEMENT = "annotate_device_placement"
 # The CPU has one memory, so its compiler forgets what a program offloads to the host.
@@ -97,17 +100,32 @@ def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> A
     with mlir.make_ir_context():
         module = ir.Module.parse(program.stablehlo)
         if client.platform == "cpu":
-            module.operation.walk(_rename_placement)
+            _prepare_as_for_tpu(module)
         return compiler.backend_compile_and_load(
             client, module, xla_client.DeviceList(tuple(devices)), settings, []
         )
 
 
-def _rename_placement(operation: Any) -> Any:
-    """Gives placements the names that the TPU compiler does before it partitions."""
-    attributes = operation.attributes
-    if "call_target_name" in attributes and attributes["call_target_name"].value == _PLACEMENT:
+def _prepare_as_for_tpu(module: Any) -> None:
+    """Does what the TPU compiler does before it partitions, and the CPU's doesn't."""
+    found = defaultdict(list)
+
+    def collect(operation: Any) -> Any:
+        found[operation.name].append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(collect)
+    for call in found["stablehlo.custom_call"]:
+        _rename_placement(call.attributes)
+    callers = defaultdict(list)
+    for call in found["func.call"]:
+        callers[call.attributes["callee"].value].append(call)
+    for operation in found["stablehlo.gather"] + found["stablehlo.scatter"]:
+        name_batching_dimensions(operation, callers)
+
+
+def _rename_placement(attributes: Any) -> None:
+    if attributes["call_target_name"].value == _PLACEMENT:
         to_host = "_host" in str(attributes["mhlo.frontend_attributes"])
         attributes["call_target_name"] = ir.StringAttr.get("MoveToHost" if to_host else "MoveToDevice")
         attributes["has_side_effect"] = ir.BoolAttr.get(False)
-    return ir.WalkResult.ADVANCE
