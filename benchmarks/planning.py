@@ -47,7 +47,9 @@ def verdict(claim, holds):
 
 def kendall_tau(ours, theirs):
     """Pairs in the same order less pairs in the opposite order, as a share of all."""
-    products = [(a - b) * (x - y) for (a, x), (b, y) in itertools.combinations(zip(ours, theirs, strict=True), 2)]
+    products = [
+        (a - b) * (x - y) for (a, x), (b, y) in itertools.combinations(zip(ours, theirs, strict=True), 2)
+    ]
     return sum((product > 0) - (product < 0) for product in products) / len(products)
 
 
@@ -171,8 +173,6 @@ def agreement(arguments):
 
 
 def compare(title, run, axes, cache):
-    from scipy.stats import kendalltau
-
     entries = run(axes=axes, dumps=cache).ranked
     paths = [cache / dump_name(entry.candidate, "compiled") for entry in entries]
     for entry, path in zip(entries, paths, strict=True):

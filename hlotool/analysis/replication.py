@@ -46,6 +46,10 @@ class Replication:
         kinds = dict(enumerate(self._sortings[self._by_name.get(dot.name, self._all_different)]))
         return any(len(set(map(kinds.get, group))) < len(group) for group in groups)
 
+    def versions(self, op: Instruction) -> int:
+        """How many different values devices hold of a matmul, or of what it or an all-gather reads."""
+        return len(set(self._sortings[self._by_name.get(op.name, self._all_different)]))
+
     def deciding(self, control: Instruction) -> tuple[int, ...]:
         """A number for each device, equal where they take the same branch, or as many trips."""
         return self._sortings[self._by_name.get(control.name, self._all_different)]
@@ -93,6 +97,9 @@ class Replication:
 
     def _result(self, op: Instruction, operands: list[_Value]) -> _Value:
         opcode = op.opcode
+        if opcode in ("all-gather", "dot"):
+            for operand, given in zip(op.operands, operands, strict=True):
+                self._remember(operand, given)
         if opcode == "tuple":
             return tuple(operands)
         if opcode == "get-tuple-element":

@@ -7,7 +7,8 @@ windowed einsums.
 from __future__ import annotations
 
 from hlotool.compiler.names import restore_names, tagged_text
-from hlotool.hlo import Module, parse, stages
+from hlotool.hlo import Instruction, Module, parse, stages
+from hlotool.hlo.sources import op_name
 
 
 def partitioned(module: Module) -> tuple[Module, list[str]]:
@@ -27,3 +28,16 @@ def partitioned(module: Module) -> tuple[Module, list[str]]:
         f"The module had global shapes, so it was first partitioned for {devices} devices by XLA's CPU "
         "partitioner, whose choices can differ from the TPU's."
     ]
+
+
+def by_cpu_partitioner(module: Module) -> bool:
+    """XLA's own dumps don't say, but by then the TPU compiler has given the arguments tiles."""
+    if "partitioner" in module.hints:
+        return module.hints["partitioner"] == "cpu"
+    return "_spmd" in module.entry.name and "T(" not in module.attrs.get("entry_computation_layout", "T(")
+
+
+def by_the_user(instruction: Instruction) -> bool:
+    """Whether it was written for one device, or may have been: the partitioner leaves that as it is."""
+    name = op_name(instruction)
+    return not name or "shard_map" in name

@@ -17,6 +17,7 @@ from hlotool.compiler import (
     offloading,
     scheduling,
     whole_reductions,
+    windowed_einsum,
 )
 from hlotool.compiler.other_backends import undone
 from hlotool.compiler.partitioning import partitioned
@@ -36,6 +37,7 @@ class Stage:
 # `partitioning` and `other_backends` come before them all, and make new modules. `opt` needs only the first.
 STAGES = (
     Stage(cleanup.run),
+    Stage(windowed_einsum.run),
     Stage(whole_reductions.run, after_opt=True),
     Stage(offloading.run),
     Stage(fusion.run),

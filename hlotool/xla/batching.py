@@ -39,7 +39,8 @@ def name_batching_dimensions(operation: Any, callers: Callers) -> None:
     if indices.owner.attributes["dimension"].value != along or len(parts) != len(indexed):
         return
 
-    pairs, kept = dict(zip(batch, index_batch, strict=True)), {}
+    pairs = dict(zip(batch, index_batch, strict=True))
+    kept: dict[int, Any] = {}
     for dimension, part in zip(indexed, parts, strict=True):
         counted = _counted_dimension(_known(part, callers), _dims(operation.operands[0])[dimension])
         is_last = not kept and dimension == indexed[-1]  # an index vector can't be empty
@@ -91,7 +92,9 @@ def _known(value: Any, callers: Callers, steps: int = _MOST_STEPS) -> Any:
         return given[0] if agree else None
     op, dims = value.owner.operation, _dims(value)
     name = op.name.removeprefix("stablehlo.")
-    if op.name in _SAME_VALUE or (name == "custom_call" and op.attributes["call_target_name"].value == "Sharding"):
+    if op.name in _SAME_VALUE or (
+        name == "custom_call" and op.attributes["call_target_name"].value == "Sharding"
+    ):
         return _known(op.operands[ir.OpResult(value).result_number], callers, steps - 1)
     if not isinstance(value.type.element_type, ir.IntegerType):
         return None
@@ -149,7 +152,11 @@ def _literal(attribute: Any, dims: list[int]) -> Any:
 
 def _held_in(value: Any, numbers: Any) -> Any:
     """None if they might wrap around in its type."""
-    return numbers if numbers.size and 0 <= numbers.min() <= numbers.max() < 1 << value.type.element_type.width - 1 else None
+    return (
+        numbers
+        if numbers.size and 0 <= numbers.min() <= numbers.max() < 1 << value.type.element_type.width - 1
+        else None
+    )
 
 
 def _spread(values: Any, places: list[int], rank: int) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.xla import schemas
+from hlotool.xla.argument_shardings import with_argument_shardings
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
 from hlotool.xla.target import Target
@@ -122,6 +123,9 @@ class PartitionerWatch:
         """None while XLA has not written all of it."""
         if self._module is None and (path := self._find()):
             self._module = _whole_proto(path) if self._as_proto else _whole_text(path)
+            before = next(path.parent.glob("*.before_spmd-partitioning.txt"), None)
+            if self._module and before:
+                self._module = with_argument_shardings(self._module, _whole_text(before) or "")
         return self._module
 
     def run(self, function: str, *args: Any, **options: Any) -> Any:
