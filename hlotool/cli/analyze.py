@@ -33,10 +33,10 @@ from hlotool.tools.findings import findings
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["text", "json", "html", "perfetto"]),
+    type=click.Choice(["text", "json", "html", "perfetto", "hlo"]),
     default="text",
     show_default=True,
-    help="html is a page for a browser, and perfetto a trace for Perfetto: write them with -o.",
+    help="html is a page for a browser, perfetto a trace for Perfetto, and hlo the module as it was timed: write them with -o.",
 )
 @click.option("--top", type=click.IntRange(min=0), default=5, metavar="N", help="How many ops to list.")
 @click.option("--all", "full", is_flag=True, help="Cut no list of findings or notes short.")
@@ -68,6 +68,8 @@ def command(
         text = estimate_html(result, findings(result))
     elif form == "perfetto":
         text = estimate_trace(result)
+    elif form == "hlo":
+        text = str(result.module)
     else:
         text = estimate_text(result, findings(result), top=top, full=full, **terminal_style(output))
     write_result(text, output)

@@ -12,19 +12,29 @@ from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.late_binding import with_operands_bound
-from hlotool.hlo.stages import other_backend, stage
+from hlotool.hlo.stages import is_predicted, other_backend, stage
+
+_PREDICTED = "The module is hlotool's prediction of what the TPU compiler would make, not a real compile."
 
 
 def estimate_once_compiled(module: Module, cost: CostModel, *, as_is: bool = False) -> Estimate:
     """What the module would cost on a TPU: `analyze` and the passes both ask this. It isn't edited."""
     with gc_paused():
-        timed = with_operands_bound(module)
-        assumed: list[str] = []
-        is_final = module.is_scheduled and "scheduler" not in module.hints and not other_backend(module)
-        if not is_final or cost.machine.collectives != "as-compiled":
+        timed = given = with_operands_bound(module)
+        assumed = [_PREDICTED] if is_predicted(module) else []
+        if not _is_final(module, cost.machine.collectives):
             from hlotool.compiler.stages import predict
 
-            timed, assumed = predict(timed, cost, as_is=as_is)
+            timed, assumed = predict(given, cost, as_is=as_is)
+            if timed is not given and timed.is_scheduled:
+                timed.hints["scheduler"] = "predicted"
         result = cost.estimate(timed)
     assumptions = dict.fromkeys([*cost.machine.assumptions, *module.notes, *assumed, *result.assumptions])
     return replace(result, stage=stage(module), assumptions=tuple(assumptions))
+
+
+def _is_final(module: Module, collectives: str) -> bool:
+    if is_predicted(module):
+        return collectives == module.hints.get("collectives", "as-compiled")
+    is_compiled = module.is_scheduled and "scheduler" not in module.hints and not other_backend(module)
+    return is_compiled and collectives == "as-compiled"

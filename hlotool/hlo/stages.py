@@ -29,10 +29,17 @@ def stage(module: Module) -> Stage:
         return "compiled"
     if needs_partitioning(module):
         return "lowered"
+    if is_predicted(module):
+        return "partitioned"
     # Fusions alone don't tell: ours leave a module partitioned. XLA's come with tiled layouts.
     if any(leaf.layout and leaf.layout.tiles for f in module.find("fusion") for leaf in f.shape.leaves()):
         return "compiled"
     return "partitioned" if device_count(module) > 1 or "partitioner" in module.hints else "lowered"
+
+
+def is_predicted(module: Module) -> bool:
+    """Whether it is what hlotool expects of the TPU compiler: fit to be timed, but never to be run."""
+    return module.hints.get("scheduler") == "predicted"
 
 
 def other_backend(module: Module) -> Literal["CPU", "GPU"] | None:

@@ -21,6 +21,7 @@ _HINT_KEYS = (
     "frames",
     "flags",
     "values",
+    "collectives",
 )
 _HINT_COMMENT = re.compile(r"// hlotool:(.*)")
 

@@ -8,8 +8,10 @@ from hlotool.compiler import estimate_once_compiled
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module, verify
 from hlotool.hlo.gc_pause import gc_paused
+from hlotool.hlo.stages import is_predicted
 from hlotool.machine.options import ModelOptions, takes
 from hlotool.tools.analyze.modelling import cost_model, warm_up_for_kernels
+from hlotool.tools.analyze.predicted import record_machine, record_trip_counts
 
 
 @takes(ModelOptions)
@@ -18,4 +20,10 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
     with gc_paused():
         warm_up_for_kernels(module)
         verify(module)
-        return estimate_once_compiled(module, cost_model(module, **options), as_is=as_is)
+        cost = cost_model(module, **options)
+        result = estimate_once_compiled(module, cost, as_is=as_is)
+        if result.module is not module and is_predicted(result.module):
+            record_machine(result.module, cost)
+            if options.get("trip_counts"):
+                record_trip_counts(result.module, cost)
+        return result

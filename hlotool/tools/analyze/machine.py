@@ -25,7 +25,7 @@ _USES_THE_HOST = (
     "longer."
 )
 _COMPILED_ALREADY = (
-    "The module is compiled, so only the flag for the VMEM limit changes it: see --collectives."
+    "The module is scheduled already, so flags don't change which collectives overlap: see --collectives."
 )
 
 
@@ -42,6 +42,8 @@ def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int |
         del chosen["vmem_limit"]
     chosen |= {k: v for k, v in options.items() if v is not None and k in options_of(MachineOptions)}
     chosen["flags"] = from_hint(hints.get("flags", "")) | given_flags
+    if stages.is_predicted(module) and chosen.get("collectives", "as-compiled") == "as-compiled":
+        chosen["collectives"] = hints.get("collectives")
     devices = stages.device_count(module)
     machine = resolve_machine(devices, **chosen)
     for name in ("topology", "mesh"):
@@ -67,10 +69,12 @@ def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int |
         notes.append("The module sends nothing between slices, so each is timed alone.")
     if not module.is_scheduled and any(c.mentions('_xla_compute_type="host"') for c in module.find("call")):
         notes.append(_USES_THE_HOST)
-    if stages.stage(module) == "compiled" and given_flags.keys() & (KNOWN_FLAGS - {VMEM_LIMIT_FLAG}):
+    if module.is_scheduled and given_flags.keys() & (KNOWN_FLAGS - {VMEM_LIMIT_FLAG}):
         notes.append(_COMPILED_ALREADY)
     machine = replace(machine, vmem_limit=limit, mesh=mesh, assumptions=tuple(notes))
-    return machine, compiled_limit and min(compiled_limit, chip.core_vmem_bytes)
+    if not compiled_limit or not module.is_scheduled:
+        return machine, None
+    return machine, min(compiled_limit, chip.core_vmem_bytes)
 
 
 def _hints(module: Module, chip: str | os.PathLike[str] | Chip | None) -> dict[str, str]:

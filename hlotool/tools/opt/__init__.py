@@ -15,6 +15,7 @@ from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.late_binding import with_operands_bound
+from hlotool.hlo.stages import is_predicted
 from hlotool.machine.options import ModelOptions, takes
 from hlotool.passes.choosing import PassLike, choose_passes
 from hlotool.passes.cleanup import to_dataflow
@@ -85,6 +86,12 @@ def _optimize(
 ) -> Optimization:
     if not isinstance(module, Module):
         raise TypeError(f"expected a module from hlotool.parse or hlotool.load, not {type(module).__name__}")
+    if is_predicted(module):
+        raise HloError(
+            "this is a prediction of the TPU compiler's work, which may not compute the same results",
+            source=module.source,
+            hint="Rewrite the dump that it was made from.",
+        )
     pipeline = tuple(choose_passes(DEFAULT_PIPELINE if passes is None else passes))
     if not pipeline:
         return Optimization(module.copy())
