@@ -11,8 +11,10 @@ from dataclasses import dataclass
 
 from hlotool.compiler import (
     cleanup,
+    combining,
     copies,
     fusion,
+    loop_motion,
     narrowing,
     offloading,
     scheduling,
@@ -38,7 +40,9 @@ class Stage:
 STAGES = (
     Stage(cleanup.run),
     Stage(windowed_einsum.run),
+    Stage(loop_motion.run),
     Stage(whole_reductions.run, after_opt=True),
+    Stage(combining.run),
     Stage(offloading.run),
     Stage(fusion.run),
     Stage(narrowing.run, after_opt=True),

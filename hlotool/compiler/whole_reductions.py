@@ -1,27 +1,43 @@
 """Turns into all-reduces the reduce-scatters that the TPU compiler does that way.
 
-Over a whole slice that has three axes, or is a square of more than four devices, a TensorCore doesn't
-scatter a sum. It gives all of it to every device, which then takes a slice.
+Every device then gets all of the sum, at twice the traffic, and takes its slice. That happens in two cases:
 
-Evidence: compiles with libtpu 0.0.42 and 0.0.53, for slices of v5e, v5p and v6e.
+- Over a whole slice that has three axes, or is a square of more than four devices, unless a SparseCore
+  drives it. Evidence: compiles with libtpu 0.0.42 and 0.0.53, for slices of v5e, v5p and v6e.
+- Where the program asked for no reduce-scatter, and a large group would leave each device a thin shard.
+  Evidence: in compiled steps, groups of 4 and 8 scatter. In groups of 64 to 512, all shards of 1,024 rows
+  and more scatter, and of those under 128 only a few small ones. Nothing shows the sizes between.
 """
 
 from __future__ import annotations
 
+from collections import Counter
+
 from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.groups import device_groups
+from hlotool.hlo.sources import op_name
 from hlotool.machine.machine import Machine
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.replacing import replace_each
 
 
+_LARGEST_SMALL_GROUP = 16
+_LEAST_ROWS = 128
+
+
 def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
+    group = len(device_groups(collective)[0])
+    is_asked_for = op_name(collective).endswith(("reduce_scatter", "psum_scatter"))
+    rows = collective.operands[0].shape.dims[collective.ints("dimensions")[0]] // group
+    if group > _LARGEST_SMALL_GROUP and rows < _LEAST_ROWS and not is_asked_for:
+        return True
     axes = [length for length in machine.topology if length > 1]
     is_large_square = len(axes) == 2 and axes[0] == axes[1] and machine.slice_devices > 4
     if machine.offloads("reduce-scatter") or not (len(axes) == 3 or is_large_square):
         return False
-    return len(device_groups(collective)[0]) == machine.slice_devices == machine.devices
+    in_one_slice = Counter(device // machine.slice_devices for device in device_groups(collective)[0])
+    return max(in_one_slice.values()) == machine.slice_devices
 
 
 def run(module: Module, context: PassContext) -> list[str]:
@@ -51,8 +67,8 @@ def run(module: Module, context: PassContext) -> list[str]:
     for computation in main_computations(module):
         replace_each(computation, rewrite)
     return [
-        f"Reduce-scatters over the whole slice ({len(scatters)} in all) are timed as all-reduces, which send "
-        "twice as much: on this topology the TPU compiler does them so, unless it offloads them."
+        f"Reduce-scatters over a whole slice or into thin shards ({len(scatters)} in all) are timed as "
+        "all-reduces, which send twice as much, as the TPU compiler does them."
     ]
 
 

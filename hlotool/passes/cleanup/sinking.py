@@ -30,13 +30,13 @@ def sink_broadcasts(module: Module, context: PassContext | None = None) -> None:
         return
     callers = caller_counts(module)
     for loop in loops:
-        if all(callers[callee] == 1 for callee in loop.callees) and _has_plain_state(loop):
+        if all(callers[callee] == 1 for callee in loop.callees) and has_plain_state(loop):
             sunk = _sink(loop)
             if sunk and context:
                 context.changed(loop, f"moved {sunk} broadcasts into the loop")
 
 
-def _has_plain_state(loop: Instruction) -> bool:
+def has_plain_state(loop: Instruction) -> bool:
     """Built by a tuple and read by element everywhere, so that its shape can change."""
     first, last = loop.operands[0], loop.callee("body").root
     if first.opcode != "tuple" or len(first.users) > 1 or first.is_root or Loop(loop).obstacle():
