@@ -2,7 +2,7 @@
 
 Before compiling, offloading is only a note: `MoveToHost` on a value, and `MoveToDevice` where it is read
 back. They become asynchronous copies. Where the value is written into a loop's stack, the whole stack moves
-to the host, and `schedule` then overlaps each write with the next trip and each read with the one before.
+to the host, and `pipelining` then overlaps each write with the next trip and each read with the one before.
 
 Evidence: the transfers and memory spaces in compiled dumps of steps that offload activations.
 """

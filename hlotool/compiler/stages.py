@@ -17,6 +17,7 @@ from hlotool.compiler import (
     loop_motion,
     narrowing,
     offloading,
+    pipelining,
     scheduling,
     whole_reductions,
     windowed_einsum,
@@ -46,6 +47,7 @@ STAGES = (
     Stage(offloading.run),
     Stage(fusion.run),
     Stage(narrowing.run, after_opt=True),
+    Stage(pipelining.run),
     Stage(copies.run, after_opt=True),
     Stage(scheduling.run),
 )

@@ -67,6 +67,8 @@ class Network:
         if footprint.slices * footprint.chips * footprint.cores == 1:
             return Transfer(kind, "ici", 0.0)
         chip, passes = self._chip, algorithm.passes
+        if footprint.links == DCN and driver != "blocking":
+            driver = "dma"  # the hosts carry it
         on_sparsecore = driver == "sparsecore"
         efficiency = chip.link_efficiency if on_sparsecore else chip.tensorcore_link_efficiency
         link_rate = chip.link_bandwidth * efficiency / (1 + _PIECE_OVERHEAD_BYTES / piece_bytes)

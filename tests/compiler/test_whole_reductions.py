@@ -8,10 +8,10 @@ import hlotool
 from tests.fixtures.texts import module_of
 
 
-def scatter(devices, group):
+def scatter(devices, group, rows=256):
     module = module_of(
-        f"""x = f32[{group * 256},4096] parameter(0)
-        ROOT r = f32[256,4096] reduce-scatter(x), channel_id=1, use_global_device_ids=true, dimensions={{0}},
+        f"""x = f32[{group * rows},4096] parameter(0)
+        ROOT r = f32[{rows},4096] reduce-scatter(x), channel_id=1, use_global_device_ids=true, dimensions={{0}},
             replica_groups=[{devices // group},{group}]<=[{devices}], to_apply=sum""",
         devices=devices,
     )
@@ -44,3 +44,25 @@ def test_scheduling_does_not_seem_to_halve_the_traffic(mode):
     scheduled = hlotool.optimize(module, "schedule", force=True, collectives=mode, **machine)
     before, after = (hlotool.estimate(each, **machine).step_seconds for each in (module, scheduled))
     assert after == pytest.approx(before, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("group", "rows", "op_name", "kind"),
+    [
+        (128, 64, "dot_general", "all-reduce"),
+        (128, 2048, "dot_general", "reduce-scatter"),
+        (8, 64, "dot_general", "reduce-scatter"),
+        (32, 8, "shard_map/reduce_scatter", "reduce-scatter"),
+    ],
+)
+def test_thin_shards_of_a_large_group_stay_whole(group, rows, op_name, kind):
+    """As in the compiled steps."""
+    module = scatter(128, group, rows)
+    module.entry.root.attrs["metadata"] = f'{{op_name="jit(step)/{op_name}"}}'
+    result = hlotool.estimate(module, chip="7x", topology="4x4x4")
+    assert [op.cost.transfer.kind for op in result.ops if op.cost.transfer] == [kind]
+
+
+def test_each_of_several_slices_sums_whole():
+    result = hlotool.estimate(scatter(512, 256), chip="v6e", topology="16x16", slices=2)
+    assert [op.cost.transfer.kind for op in result.ops if op.cost.transfer] == ["all-reduce"]

@@ -180,3 +180,17 @@ def test_the_folders_that_libtpu_writes_for_each_chip(tmp_path):
     )
     for _, hints in machines:
         assert hlotool.load(tmp_path / hints["chip"]).hints == hints | {"vmem_limit": "12000KiB"}
+
+
+def test_flags_that_change_a_default_are_read(folder):
+    (folder / "module_0012.jit_step.cl_1.flagfile").write_text(
+        "--xla_enable_async_all_gather='true'\n--xla_enable_async_all_reduce='false'\n--xla_other=1\n"
+        "--xla_tpu_scheduler_percent_shared_memory_limit=100\n"
+    )
+    (folder / "module_0012.jit_step.cl_1.tpu_comp_env.txt").write_text(
+        "xla_tpu_scheduler_percent_shared_memory_limit: 95\nxla_tpu_spmd_rng_bit_generator_unsafe: true\n"
+    )
+    assert hlotool.estimate(hlotool.load(folder)).to_dict()["flags"] == {
+        "xla_enable_async_all_gather": "true",
+        "xla_tpu_spmd_rng_bit_generator_unsafe": "true",
+    }

@@ -53,9 +53,7 @@ class Pipeliner:
 
     def _improved(self, instruction: Instruction, kind: type[_Rewrite]) -> Instruction:
         loop = Loop(instruction)
-        if loop.body not in self._allowances:
-            return instruction
-        if not any(map(self._queries.policy.may_pipeline, loop.body.instructions)):
+        if loop.body not in self._allowances or not self._queries.policy.pipelines:
             return instruction
         graph = Graph(loop.body, self._queries)
         movable = self._movable(loop, graph, kind)
@@ -98,7 +96,6 @@ class Pipeliner:
             graph.instructions[transfer.done]: transfer.done
             for transfer in graph.movable
             if graph.instructions[transfer.done].operands[0] is graph.instructions[transfer.start]
-            and self._queries.policy.may_pipeline(graph.instructions[transfer.start])
         }
         if not dones:
             return {}

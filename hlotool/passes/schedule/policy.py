@@ -10,6 +10,9 @@ from hlotool.rewrite.base import PassContext
 class Policy:
     """As far as is legal. The predicted compiler has a subclass that does less."""
 
+    pipelines = True
+    """Whether transfers may move into a neighbouring iteration of their loop."""
+
     def __init__(self, context: PassContext) -> None:
         self.context = context
         self._is_blocking = context.machine.collectives == "blocking"
@@ -26,7 +29,3 @@ class Policy:
     def is_fence(self, instruction: Instruction) -> bool:
         """Whether no collective may be in flight while it runs."""
         return False
-
-    def may_pipeline(self, start: Instruction) -> bool:
-        """Whether this transfer may move into a neighbouring iteration of its loop."""
-        return True
