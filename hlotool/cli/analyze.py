@@ -36,7 +36,7 @@ from hlotool.tools.findings import findings
     type=click.Choice(["text", "json", "html", "perfetto", "hlo"]),
     default="text",
     show_default=True,
-    help="html is a page for a browser, perfetto a trace for Perfetto, and hlo the module as it was timed: write them with -o.",
+    help="html is a page, perfetto a trace for Perfetto, and hlo the predicted module: write them with -o.",
 )
 @click.option("--top", type=click.IntRange(min=0), default=5, metavar="N", help="How many ops to list.")
 @click.option("--all", "full", is_flag=True, help="Cut no list of findings or notes short.")

@@ -21,7 +21,6 @@ from hlotool.machine.machine import Machine
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.replacing import replace_each
 
-
 _LARGEST_SMALL_GROUP = 16
 _LEAST_ROWS = 128
 

@@ -1,6 +1,7 @@
 import pytest
 
 import hlotool
+from hlotool.hlo import verify
 from tests.fixtures.texts import module_of
 
 MIB = 1 << 20
@@ -20,7 +21,7 @@ def sums(*sizes, reducers=(), chained=(), flags=None):
     shapes = ", ".join(f"f32[{size * 256},1024]" for size in sizes)
     lines.append(f"ROOT all = ({shapes}) tuple({', '.join(f'r{n}' for n in range(len(sizes)))})")
     result = hlotool.estimate(module_of("\n".join(lines), devices=4), chip="v5p", flags=flags)
-    hlotool.verify(result.module)
+    verify(result.module)
     return sorted(op.cost.transfer.size_bytes / MIB for op in result.ops if op.cost.transfer)
 
 

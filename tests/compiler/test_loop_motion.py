@@ -1,6 +1,7 @@
 import pytest
 
 import hlotool
+from hlotool.hlo import verify
 from tests.fixtures.texts import module_of
 
 A = "f32[1024,1024]"
@@ -38,7 +39,7 @@ def runs(body):
       all = {A} get-tuple-element(loop), index=2
       ROOT both = ({A}, {A}) tuple(last, all)"""
     result = hlotool.estimate(module_of(entry, computations, devices=4), chip="v5p")
-    hlotool.verify(result.module)
+    verify(result.module)
     transfers = [op for op in result.ops if op.cost.transfer and op.cost.transfer.is_network]
     return [op.runs for op in transfers or [op for op in result.ops if op.cost.matmul_flops]]
 

@@ -39,7 +39,11 @@ def gather_beside_a_matmul():
         ("v6e", f"--xla_enable_async_all_gather --{FUSE}=false", [None, None, None]),
         ("v5e", f"{FUSE}_fuse_all_gather=DISABLED", [None, None, None]),
         ("v5e", f"{FUSE}_fuse_reduce_scatter=true", ["fused", None, None]),
-        ("v6e", f"--xla_enable_async_all_gather=True --{OFFLOAD}_all_reduce=1", ["fused", None, "sparsecore"]),
+        (
+            "v6e",
+            f"--xla_enable_async_all_gather=True --{OFFLOAD}_all_reduce=1",
+            ["fused", None, "sparsecore"],
+        ),
         ("7x", f"{OFFLOAD}_all_reduce=false", ["sparsecore", "sparsecore", None]),
         ("v5e", f"{OFFLOAD}_all_reduce=true", ["fused", None, None]),
     ],
@@ -122,5 +126,7 @@ def test_a_dumps_flags_count_until_the_user_overrules_them():
     dump = hlotool.parse(str(plain))
     assert hlotool.estimate(dump).exposed_collective_seconds < gather.seconds
     assert hlotool.estimate(dump, chip="v5p").to_dict()["flags"] == {"xla_enable_async_all_gather": "true"}
-    overruled = hlotool.estimate(dump, flags="--noxla_enable_async_all_gather --xla_tpu_scoped_vmem_limit_kib=32768")
+    overruled = hlotool.estimate(
+        dump, flags="--noxla_enable_async_all_gather --xla_tpu_scoped_vmem_limit_kib=32768"
+    )
     assert overruled.step_seconds == blocking.step_seconds
