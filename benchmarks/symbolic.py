@@ -30,6 +30,7 @@ MOVES = ("broadcast", "reshape", "transpose", "slice", "reverse")
 COMMUTE = ("add", "maximum", "minimum", "and", "or")
 NOTES = ("metadata", "sharding", "channel_id", "frontend_attributes", "backend_config", "replica_groups")
 _names = {}
+_ranges = {}
 _unrounded = {}  # for integers that went through a float type: what they were before
 _rows = {}  # for a buffer that a loop fills: what it began as, and each row written since
 
@@ -45,6 +46,12 @@ class Term(NamedTuple):
     number: int
     is_nonnegative: bool
     is_zero_or_one: bool
+
+
+class Range(NamedTuple):
+    low: int
+    high: int
+    or_lowest: bool = False  # abs leaves -2 ** 31 as it is
 
 
 def term(*parts, nonnegative=False, zero_or_one=False):
@@ -175,22 +182,58 @@ def on_one_device(op, xs):
     found = computed(op, xs) if all(map(is_known, xs)) else None
     if found is None:
         found = simplified(op, xs)
-    return with_rounding_noted(op, xs) if found is None else found
+    return with_integers_followed(op, xs) if found is None else found
 
 
-def with_rounding_noted(op, xs):
-    """Rounding keeps integers in order, and those up to 256 exact. So comparing with these hides it."""
-    if op.opcode == "compare" and any(is_known(x) and (np.abs(x) < 256).all() for x in xs):
-        return named(op, [_unrounded.get(key(x), x) for x in xs])
-    result = named(op, xs)
-    types = [value.shape.dtype for value in (*op.operands, op)]
-    if op.opcode == "convert" and types in (["s32", "bf16"], ["s32", "f32"]):
+def with_integers_followed(op, xs):
+    """A round trip through another type is harmless to integers that it holds, or that aren't used."""
+    source, target = (value.shape.dtype for value in (op.operands[0], op))
+    if op.opcode == "convert" and source == "s32" and holds(target, xs[0]):
+        return xs[0]
+    if op.opcode == "convert" and target == "s32" and holds(source, xs[0]):
+        return xs[0]
+    # Rounding keeps integers in order, and those up to 256 exact.
+    others_are_small = sum(is_known(x) and bool((np.abs(x) < 128).all()) for x in xs) == len(xs) - 1
+    if op.opcode in ("compare", "clamp") and others_are_small:
+        xs = [_unrounded.get(key(x), x) for x in xs]
+    if op.opcode == "scatter" and max(op.shape.dims) < 128:  # it drops what is out of range
+        xs = [_unrounded.get(("shifted", key(x)), _unrounded.get(key(x), x)) for x in xs]
+    result, first = named(op, xs), key(xs[0])
+    if op.opcode == "convert" and source == "s32" and target in ("bf16", "f32"):
         _unrounded["as a float", result] = xs[0]
-    elif op.opcode == "convert" and op.shape.dtype == "s32" and ("as a float", key(xs[0])) in _unrounded:
-        _unrounded[result] = _unrounded["as a float", key(xs[0])]
-    elif op.opcode in MOVES and key(xs[0]) in _unrounded:
-        _unrounded[result] = on_one_device(op, [_unrounded[key(xs[0])]])
+    elif op.opcode == "convert" and target == "s32" and ("as a float", first) in _unrounded:
+        _unrounded[result] = _unrounded["as a float", first]
+    elif op.opcode in MOVES and first in _unrounded:
+        _unrounded[result] = on_one_device(op, [_unrounded[first]])
+    elif op.opcode == "subtract" and first in _unrounded and others_are_small:
+        _unrounded["shifted", result] = on_one_device(op, [_unrounded[first], xs[1]])
+    if source == target == "s32" and (found := range_of(op, xs)):
+        _ranges[result] = found
     return result
+
+
+def range_of(op, xs):
+    ranges = [Range(int(x.min()), int(x.max())) if is_known(x) else _ranges.get(x) for x in xs]
+    if op.opcode == "abs":
+        return Range(0, 2**31 - 1, or_lowest=True)
+    if op.opcode == "clamp" and is_known(xs[0]) and is_known(xs[2]):
+        return Range(min(ranges[0].low, ranges[2].low), ranges[2].high)
+    if not all(ranges):
+        return None
+    if op.opcode == "minimum":
+        return Range(
+            min(r.low for r in ranges), min(r.high for r in ranges), any(r.or_lowest for r in ranges)
+        )
+    if op.opcode == "subtract" and not any(r.or_lowest for r in ranges):
+        return Range(ranges[0].low - ranges[1].high, ranges[0].high - ranges[1].low)
+    return ranges[0] if op.opcode in MOVES else None
+
+
+def holds(dtype, x):
+    found = _ranges.get(x)
+    if found is None or (found.or_lowest and dtype == "s16"):
+        return False
+    return max(-found.low, found.high) <= {"bf16": 2**8, "s16": 2**15 - 1, "f32": 2**24}.get(dtype, -1)
 
 
 def by_rows(op, xs, row):
@@ -219,6 +262,7 @@ def named(op, xs, *more):
     nonnegative = (
         op.opcode in ("abs", "exponential", "sqrt", "rsqrt")
         or (keeps_sign and all(map(is_nonnegative, inputs)))
+        or (op.opcode == "subtract" and uniform(xs[0]) == 1 and op.operands[1].opcode == "tanh")
         or (op.opcode == "maximum" and any(map(is_nonnegative, xs)))
     )
     zero_or_one = op.shape.dtype == "pred" or (op.opcode in MOVES and is_zero_or_one(xs[0]))
@@ -251,6 +295,8 @@ def collective(op, operands, group, device):
     xs = [operand[member] for operand in operands for member in group]
     if op.opcode == "all-reduce" and len(operands) == 1 and op.callee("to_apply").root.opcode == "add":
         xs = [x for x in xs if uniform(x) != 0]
+    if op.opcode == "all-gather" and all(not is_known(x) and x.times < 0 for x in xs):
+        return product(named(op, [x._replace(times=-x.times) for x in xs], None), np.array(-1))
     return named(op, xs, None if op.opcode in ("all-reduce", "all-gather") else group.index(device))
 
 
