@@ -63,8 +63,7 @@ def _case_row(outcome):
     return (
         f"{case['name']:34} {case['family']:17} {case['grade']:5} "
         f"{outcome.estimate.step_seconds * 1e6:12,.1f} {outcome.measured * 1e6:12,.1f} "
-        f"{outcome.ratio - 1:+7.0%} {outcome.width:6.2f}  "
-        + ("in" if outcome.is_in_range else "OUT")
+        f"{outcome.ratio - 1:+7.0%} {outcome.width:6.2f}  " + ("in" if outcome.is_in_range else "OUT")
     )
 
 
