@@ -17,6 +17,7 @@ from hlotool.compiler import (
     loop_motion,
     narrowing,
     offloading,
+    ordering,
     pipelining,
     scheduling,
     whole_reductions,
@@ -39,6 +40,7 @@ class Stage:
 
 # `partitioning` and `other_backends` come before them all, and make new modules. `opt` needs only the first.
 STAGES = (
+    Stage(ordering.run),
     Stage(cleanup.run),
     Stage(windowed_einsum.run),
     Stage(loop_motion.run),

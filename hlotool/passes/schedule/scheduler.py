@@ -108,7 +108,7 @@ class Scheduler:
         graph, bases = self._graphs[computation], self._bases[computation]
         graph.read_callees(self._queries)
         if hide:
-            best = best_order(graph, bases, allowance)
+            best = self.choose(graph, bases, allowance)
         else:
             best = Candidate.of(graph, min(bases, key=graph.buffers.peak))
         if self._was_scheduled and hide and best.order != bases[0]:
@@ -121,6 +121,10 @@ class Scheduler:
             best.peak,
         )
         return best
+
+    def choose(self, graph: Graph, bases: list[Order], allowance: Allowance) -> Candidate:
+        """`bases` are orders that overlap nothing."""
+        return best_order(graph, bases, allowance)
 
     def _is_faster(self, graph: Graph, new: Order, given: Order) -> bool:
         seconds = []
