@@ -11,15 +11,15 @@ from hlotool.rewrite.base import PassContext
 
 def run(module: Module, context: PassContext) -> list[str]:
     for computation in module.computations:
-        order = _post_order(computation)
+        order = post_order(computation)
         for instruction in order:
             instruction.set_operands(instruction.operands)  # which puts each one's users in this order too
         computation.reorder(order)
     return []
 
 
-def _post_order(computation: Computation) -> list[Instruction]:
-    unused = sorted((i for i in computation.instructions if not i.users), key=lambda i: (i.is_root, i.name))
+def post_order(computation: Computation) -> list[Instruction]:
+    unused = sorted((i for i in computation.instructions if not i.users), key=lambda i: i.name)
     placed: dict[Instruction, None] = {}
     for last in (*computation.parameters, computation.root, *unused):
         stack = [(last, iter(last.operands + last.control_predecessors))]

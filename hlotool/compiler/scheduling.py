@@ -6,11 +6,15 @@ collective is in flight across a loop.
 
 from __future__ import annotations
 
+from hlotool.compiler.late_order import late_order
 from hlotool.hlo import Computation, Instruction, Module
 from hlotool.machine.torus import DCN
 from hlotool.passes.schedule import Schedule
 from hlotool.passes.schedule.forms import kind_of
+from hlotool.passes.schedule.graph import Graph, Order
 from hlotool.passes.schedule.policy import Policy
+from hlotool.passes.schedule.scheduler import Scheduler
+from hlotool.passes.schedule.search import Allowance, Candidate
 from hlotool.rewrite.base import PassContext
 
 
@@ -41,5 +45,24 @@ class _XlaPolicy(Policy):
         return instruction.opcode == "while"
 
 
+class _XlaScheduler(Scheduler):
+    def run(self, memory_limit: int | None, *, pipeline: bool) -> None:
+        super().run(memory_limit, pipeline=pipeline)
+        self._module.least_hbm_bytes = self.least_bytes
+
+    def default_limit(self) -> int:
+        """What a higher limit lets an order take, rematerialization takes back."""
+        machine, switches = self._context.machine, self._context.machine.switches
+        share = min(switches.scheduler_memory_share, switches.rematerialization_memory_share)
+        return int(machine.usable_hbm_bytes * share)
+
+    def choose(self, graph: Graph, bases: list[Order], allowance: Allowance) -> Candidate:
+        """XLA reorders only a computation that has something asynchronous."""
+        if graph.movable and not self._was_scheduled:
+            bases = [late_order(graph, min(bases, key=graph.buffers.peak), allowance.budget)]
+        return super().choose(graph, bases, allowance)
+
+
 class XlaSchedule(Schedule):
     policy = _XlaPolicy
+    scheduler = _XlaScheduler

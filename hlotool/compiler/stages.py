@@ -19,6 +19,7 @@ from hlotool.compiler import (
     offloading,
     ordering,
     pipelining,
+    rematerialization,
     scheduling,
     whole_reductions,
     windowed_einsum,
@@ -52,11 +53,12 @@ STAGES = (
     Stage(pipelining.run),
     Stage(copies.run, after_opt=True),
     Stage(scheduling.run),
+    Stage(rematerialization.run, after_opt=True),
 )
 
 _NOT_COMPILED = (
     "The module isn't compiled, so hlotool fused and scheduled it as the TPU compiler would. "
-    "The compiler's peak HBM can be far higher or lower. --as-is times it as written."
+    "--as-is times it as written."
 )
 _NEVER_FUSED = "The module was scheduled but never fused, so each op goes through HBM by itself."
 

@@ -135,7 +135,11 @@ class Estimate:
         """Arguments and outputs are certain. Temporaries depend on the compiler, and on gaps between them."""
         peak, temporaries = self.peak_hbm_bytes, self.memory.bytes_of("temporary")
         less, more = _COMPILED_TEMPORARIES if self.stage == "compiled" else _PREDICTED_TEMPORARIES
-        return peak - round(less * temporaries), peak + round(more * temporaries)
+        # The compiler may not spend on overlap what we did, and won't if it has no room.
+        spent = max(peak - (self.module.least_hbm_bytes or peak), 0)
+        least, needed = peak - spent, temporaries - spent
+        at_most = max(least + round(more * needed), self.usable_hbm_bytes, peak)
+        return least - round(less * needed), min(peak + round(more * temporaries), at_most)
 
     @property
     def usable_hbm_bytes(self) -> int:

@@ -22,6 +22,7 @@ class Schedule(Pass):
 
     name: ClassVar[str] = "schedule"
     policy: ClassVar[type[Policy]] = Policy
+    scheduler: ClassVar[type[Scheduler]] = Scheduler
 
     memory_limit: int | None = None
     """The most bytes of HBM in use at once. By default the device's HBM."""
@@ -49,7 +50,7 @@ class Schedule(Pass):
             policy = self.policy(context)
             if not self.reorder_only:
                 _set_forms(module, policy, context)
-            scheduler = Scheduler(module, context, policy, buffers_assigned=self.reorder_only)
+            scheduler = self.scheduler(module, context, policy, buffers_assigned=self.reorder_only)
             scheduler.run(self.memory_limit, pipeline=self.pipeline_loops and not self.reorder_only)
             module.is_scheduled = True
 
