@@ -48,7 +48,7 @@ class _XlaPolicy(Policy):
 class _XlaScheduler(Scheduler):
     def run(self, memory_limit: int | None, *, pipeline: bool) -> None:
         super().run(memory_limit, pipeline=pipeline)
-        self._module.least_hbm_bytes = self.least_bytes
+        self._module.hints["least_hbm_bytes"] = str(self.least_bytes)
 
     def default_limit(self) -> int:
         """What a higher limit lets an order take, rematerialization takes back."""

@@ -136,7 +136,8 @@ class Estimate:
         peak, temporaries = self.peak_hbm_bytes, self.memory.bytes_of("temporary")
         less, more = _COMPILED_TEMPORARIES if self.stage == "compiled" else _PREDICTED_TEMPORARIES
         # The compiler may not spend on overlap what we did, and won't if it has no room.
-        spent = max(peak - (self.module.least_hbm_bytes or peak), 0)
+        leanest = self.module.hints.get("least_hbm_bytes", "")
+        spent = min(max(peak - int(leanest), 0), temporaries) if leanest.isdecimal() else 0
         least, needed = peak - spent, temporaries - spent
         at_most = max(least + round(more * needed), self.usable_hbm_bytes, peak)
         return least - round(less * needed), min(peak + round(more * temporaries), at_most)

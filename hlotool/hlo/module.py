@@ -31,8 +31,6 @@ class Module:
         """What the dump says of its machine: chip, topology and so on, as the command line spells them."""
         self.notes: list[str] = []
         """Sentences for the user on how it was loaded."""
-        self.least_hbm_bytes: int | None = None
-        """Set by a scheduler that took more memory than it had to: what it could have done with."""
         self._computations: dict[str, Computation] = {}
         self._entry: Computation | None = None
         self._names: set[str] | None = None
