@@ -22,6 +22,7 @@ _HINT_KEYS = (
     "flags",
     "values",
     "collectives",
+    "least_hbm_bytes",
 )
 _HINT_COMMENT = re.compile(r"// hlotool:(.*)")
 

@@ -21,6 +21,7 @@ class LiveBuffer:
     bytes: int  # with padding
     unpadded_bytes: int
     kind: str  # "argument", "output", "constant" or "temporary"
+    index: int = 0  # among the instruction's results
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ def peak_memory(module: Module) -> MemoryProfile:
 
 
 def _buffer(value: Value, kind: str) -> LiveBuffer:
-    return LiveBuffer(value.instruction, value.shape, value.size, value.shape.unpadded_bytes, kind)
+    shape = value.shape
+    return LiveBuffer(value.instruction, shape, value.size, shape.unpadded_bytes, kind, value.index)
 
 
 def _donations(module: Module, entry: Liveness) -> dict[Value, Value]:

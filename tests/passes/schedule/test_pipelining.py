@@ -1,9 +1,11 @@
 import pytest
 
 import hlotool
+from hlotool import estimate
 from hlotool.analysis.loops import TripCounts
 from hlotool.hlo import parse
 from hlotool.passes.fusion import Fusion
+from hlotool.passes.schedule.queries import is_heavy
 from hlotool.rewrite.base import PassContext
 
 SCAN = """
@@ -161,7 +163,7 @@ def test_like_xla_moves_no_collective(scan, schedule):
     assert "moved" not in schedule(scan(n=4096, b=65536), like_xla=True).changes
 
 
-def test_like_xla_fetches_from_the_host_an_iteration_ahead(program, schedule):
+def test_the_compiler_fetches_from_the_host_an_iteration_ahead(program):
     stack, layer, x = "f32[16,8192,512]{2,1,0:S(5)}", "f32[1,8192,512]", "f32[262144,8192]"
     state = f"(s32[], {stack}, {x}, f32[262144,512])"
     module = program(f"""
@@ -195,9 +197,10 @@ def test_like_xla_fetches_from_the_host_an_iteration_ahead(program, schedule):
       from = tuple(first, a, b, c)
       ROOT loop = {state} while(from), condition=more, body=body
     }}""")
-    (loop,) = schedule(module, like_xla=True).module.find("while")
-    order = [i.opcode for i in loop.callee("body") if i.opcode.startswith(("dot", "dynamic-slice"))]
-    assert order == ["dynamic-slice-start", "dot", "dynamic-slice-done"]
+    (loop,) = estimate(module, chip="v5p").module.find("while")
+    body = loop.callee("body")
+    order = [i.opcode for i in body if i.opcode.startswith("dynamic-slice-") or is_heavy(i)]
+    assert order[::2] == ["dynamic-slice-start", "dynamic-slice-done"] and len(order) == 3
 
 
 def test_golden(scan, schedule, hlo_golden):

@@ -98,7 +98,7 @@ def test_like_xla_keeps_several_arrays_together(program, schedule):
 def test_like_xla_leaves_the_kinds_that_xla_does(program, schedule):
     module = schedule(program(EVERY_KIND), chip="v6e", collectives="as-compiled", like_xla=True).module
     plain = {collective.opcode for collective in module.entry.find(*opcodes.COLLECTIVE)}
-    assert plain == {"all-reduce", "reduce-scatter", "all-to-all"}
+    assert plain == {"all-gather", "all-reduce", "reduce-scatter", "all-to-all"}  # with no flags
 
 
 def test_blocking_makes_everything_synchronous(program, schedule):
