@@ -89,7 +89,8 @@ class _Rematerializer:
 
     def run(self, limit: int) -> int:
         """Returns how many instructions it repeated."""
-        in_use, chosen = self._in_use, []
+        in_use = self._in_use
+        chosen: list[_Recipe] = []
         while max(in_use) > limit:
             peak = in_use.index(max(in_use))
             found = (self._recipe(v, peak) for v in self._large if v.start < peak < v.end)
