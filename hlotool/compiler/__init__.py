@@ -29,6 +29,10 @@ def estimate_once_compiled(module: Module, cost: CostModel, *, as_is: bool = Fal
             if timed is not given and timed.is_scheduled:
                 timed.hints["scheduler"] = "predicted"
         result = cost.estimate(timed)
+        if timed is not given:
+            from hlotool.compiler.own_shards import with_doubts
+
+            result = with_doubts(result)
     assumptions = dict.fromkeys([*cost.machine.assumptions, *module.notes, *assumed, *result.assumptions])
     return replace(result, stage=stage(module), assumptions=tuple(assumptions))
 

@@ -18,6 +18,7 @@ from hlotool.compiler import (
     narrowing,
     offloading,
     ordering,
+    own_shards,
     pipelining,
     rematerialization,
     scheduling,
@@ -43,6 +44,7 @@ class Stage:
 STAGES = (
     Stage(ordering.run),
     Stage(cleanup.run),
+    Stage(own_shards.run),
     Stage(windowed_einsum.run),
     Stage(loop_motion.run),
     Stage(whole_reductions.run, after_opt=True),

@@ -53,7 +53,7 @@ def chosen_sites(module: Module, context: PassContext) -> list[Site]:
     large = [op for op in module.find(*kinds) if kinds[op.opcode] and _whole_bytes(op) >= threshold]
     by_dot: dict[Instruction, Site] = {}
     for collective in sorted(large, key=_whole_bytes):
-        site = _site(collective)
+        site = site_of(collective)
         if site and judge.pays(site) and judge.fits_pattern(site):
             by_dot[site.dots[0]] = site
     return list(by_dot.values())
@@ -63,7 +63,7 @@ def _whole_bytes(collective: Instruction) -> int:
     return max(value.shape.unpadded_bytes for value in (collective, *collective.operands))
 
 
-def _site(collective: Instruction) -> Site | None:
+def site_of(collective: Instruction) -> Site | None:
     """The collective and its one matmul, if nothing else reads what lies between them."""
     size = len(device_groups(collective)[0])
     if size > _LARGEST_GROUP or collective.shape.is_tuple or by_the_user(collective):
@@ -111,19 +111,24 @@ class _Judge:
         return max(matmul, ring) + 2 * ring / site.blocks < (matmul + native) * (1 - 1e-9)
 
     def fits_pattern(self, site: Site) -> bool:
-        """XLA first sets aside the other mesh axes, which it can't if they split the same dimensions."""
+        """XLA first sets aside the other mesh axes. It can if each splits another dimension of the result."""
         (collective,), (dot,) = site.collectives, site.dots
-        if not site.gathers:  # over data and FSDP axes, the sum goes on over the other
-            return not any(_is_summed_again(user) for user in collective.users)
+        groups, versions = device_groups(collective), self._replication.versions
+        if any(map(_is_summed_again, (dot if site.gathers else collective).users)):
+            return False
         is_told = any(argument.attr("sharding") for argument in self._module.entry.parameters)
-        if not is_told and len(device_groups(collective)) > 1:
+        if site.gathers and not is_told and len(groups) > 1:
             return False
-        other = next(x for x in dot.operands if x is not collective and x not in site.axis)
-        shards, others, results = map(self._replication.versions, (collective.operands[0], other, dot))
-        if self._replication.is_repeated(dot, device_groups(collective)) or results > shards:
+        devices = sum(map(len, groups))
+        if versions(dot) < devices:
             return False
-        splits_free_dimension_twice = site.dimension(dot) is not None and others < shards
-        return not splits_free_dimension_twice
+        if site.gathers:
+            other = next(x for x in dot.operands if x is not collective and x not in site.axis)
+            is_sum = site.dimension(dot) is None
+            return versions(collective.operands[0]) == devices and (is_sum or versions(other) == devices)
+        cut, other = dot.operands if site.axis[dot].operands[1] is None else dot.operands[::-1]
+        has_one_free_dimension = cut.shape.rank == len(dot.ints("lhs_contracting_dims")) + 1
+        return not has_one_free_dimension or versions(cut) <= versions(other)
 
 
 def _is_summed_again(user: Instruction) -> bool:

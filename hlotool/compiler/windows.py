@@ -25,6 +25,8 @@ _WAYS = (1, -1)
 def emit_loop(site: Site) -> None:
     """The ring follows the group's own order, whether or not that joins neighbours."""
     (collective,), (output,) = site.collectives, site.outputs
+    if metadata := site.dots[0].attr("metadata"):  # all that is made takes the collective's
+        collective.attrs["metadata"] = metadata
     groups = device_groups(collective)
     ring = Ring(groups, groups)
     if site.blocks % 4:

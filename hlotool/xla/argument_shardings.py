@@ -9,7 +9,9 @@ import math
 import re
 
 _PARAMETER = re.compile(r" parameter\((\d+)\)(, sharding=\{(?:[^{}]|\{[^{}]*\})*\})?")
-_NAMED = re.compile(r", sharding=\{mesh\[([^\]]*)\], (?:replicated|\[((?:\{[\w', ]*\}(?:, )?)*)\])\}")
+_NAMED = re.compile(
+    r", sharding=\{mesh\[((?:'\w+'=\d+,?)*)\], (?:replicated|\[((?:\{[\w', ]*\}(?:, )?)*)\])\}"
+)
 
 
 def with_argument_shardings(after: str, before: str) -> str:

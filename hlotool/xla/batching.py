@@ -143,11 +143,11 @@ def _passed_to(argument: Any, callers: Callers) -> list[Any]:
 
 
 def _literal(attribute: Any, dims: list[int]) -> Any:
-    if not isinstance(attribute, ir.DenseIntElementsAttr) or attribute.type.element_type.width < 8:
+    if not isinstance(attribute, ir.DenseIntElementsAttr):
         return None
     if attribute.is_splat:
         return np.full([1] * len(dims), attribute[0], np.int64)
-    return np.array(attribute, np.int64)
+    return np.array(attribute, np.int64) if attribute.type.element_type.width >= 8 else None
 
 
 def _held_in(value: Any, numbers: Any) -> Any:

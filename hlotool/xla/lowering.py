@@ -21,7 +21,7 @@ protect_process()
 
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
-from jax._src import array, source_info_util  # noqa: E402
+from jax._src import array, compiler, source_info_util  # noqa: E402
 from jax._src.interpreters import pxla  # noqa: E402
 
 # A dump's source locations are the user's lines, not ours.
@@ -79,7 +79,7 @@ def program_of(computation: Any, *, keep_device_order: bool = False) -> Program:
         name=computation._name,
         stablehlo=_bytecode(computation.stablehlo()),
         devices=facts["num_devices"],
-        shardy=bool(jax.config.jax_use_shardy_partitioner),
+        shardy=uses_shardy(),
         mesh=tuple(mesh.axis_sizes) if mesh else (),
         device_order=tuple(index[device] for device in devices) if devices else None,
         tupled_arguments=facts["tuple_args"],
@@ -88,6 +88,11 @@ def program_of(computation: Any, *, keep_device_order: bool = False) -> Program:
         compiler_options=dict(computation._compiler_options_kvs),
         libtpu_flags=os.environ.get("LIBTPU_INIT_ARGS"),
     )
+
+
+def uses_shardy() -> bool:
+    """As JAX would tell XLA. Newer versions accept `jax_use_shardy_partitioner=False`, and ignore it."""
+    return bool(compiler.get_compile_options(1, 1).executable_build_options.use_shardy_partitioner)
 
 
 def mesh_of(computation: Any) -> Any:

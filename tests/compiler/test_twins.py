@@ -19,9 +19,7 @@ def estimated(name, stage):
 
 @pytest.mark.parametrize("figure", ["step_seconds", "peak_hbm_bytes"])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_sample_is_close_to_its_compiled_twin(name, figure, request):
-    if name in ("transformer_fsdp", "fp8_layer"):
-        request.applymarker(pytest.mark.xfail(reason="its twin has windowed einsums", strict=False))
+def test_a_sample_is_close_to_its_compiled_twin(name, figure):
     predicted, compiled = (getattr(estimated(name, stage), figure) for stage in ("partitioned", "compiled"))
     assert predicted == pytest.approx(compiled, rel=0.15)
 

@@ -14,7 +14,7 @@ from jax._src.lib.mlir import ir, passmanager
 from jax._src.lib.mlir.dialects import sdy
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from hlotool.xla.lowering import mesh_of
+from hlotool.xla.lowering import mesh_of, uses_shardy
 
 
 def result_shardings(computation: Any) -> list[Any]:
@@ -24,7 +24,7 @@ def result_shardings(computation: Any) -> list[Any]:
     mesh = mesh_of(computation)
     if mesh is None and len(devices) == 1:
         return [s if _is_settled(s) else jax.sharding.make_single_device_sharding(devices[0]) for s in asked]
-    if mesh is None or not jax.config.jax_use_shardy_partitioner:
+    if mesh is None or not uses_shardy():
         return asked if all(map(_is_settled, asked)) else _by_compiling(computation)
     mesh = _concrete(mesh, devices)
     asked = [s.update(mesh=_concrete(s.mesh, devices)) if isinstance(s, NamedSharding) else s for s in asked]

@@ -1,0 +1,147 @@
+"""Has a device make only its own shard, where the CPU's partitioner makes the whole and slices it.
+
+Evidence, from the compiled twins: `topk`, for which that partitioner has no rule, is a sort of the
+device's own rows (Mixtral), and nothing is gathered for a device to take its own part back (gpt-oss,
+DeepSeek-V3). `rng-bit-generator` follows JAX's account of its flag: no twin draws a sharded array.
+
+What is made whole for no such reason stays, and is marked as work that the TPU's partitioner may avoid.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hlotool.analysis.per_device import PerDevice
+from hlotool.compiler.partitioning import by_cpu_partitioner, by_the_user
+from hlotool.costmodel.estimate import Estimate
+from hlotool.hlo import Instruction, Module, Shape, opcodes
+from hlotool.hlo.groups import device_groups
+from hlotool.hlo.sources import op_name
+from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import EXCERPT
+
+_MARK = 'made_whole="true"'
+_WORTH_SAYING = 0.01
+_LARGE = 1 << 20
+_NOT_THE_PARTITIONERS_WORK = opcodes.CONTROL_FLOW | {"all-reduce", "constant", "opt-barrier", "parameter"}
+_DRAWN_WHOLE = (
+    "Each device draws the whole of a sharded random array, as XLA does unless it has "
+    "--flag xla_tpu_spmd_rng_bit_generator_unsafe=true."
+)
+
+
+def run(module: Module, context: PassContext) -> list[str]:
+    if EXCERPT in module.hints or not by_cpu_partitioner(module):
+        return []
+    parts = [op for op in module.find("dynamic-slice") if _is_own_part(op)]
+    devices, assumed = PerDevice(module), []
+    for part in parts:
+        source = _through_tuple(part.operands[0])
+        if by_the_user(source) or not (part.users or part.is_root):
+            continue
+        if source.opcode == "rng-bit-generator" and not context.machine.switches.unsafe_rng:
+            assumed += [_DRAWN_WHOLE] * (part.operands[0].shape.unpadded_bytes >= _LARGE)
+            continue
+        if source.opcode in ("rng-bit-generator", "topk") and _shrink(source, part.shape.dims):
+            continue
+        if source.opcode == "all-gather" and _lies_in_own_shard(part, devices):
+            part.set_operand(0, source.operands[0])
+        _mark(part)
+    for computation in {part.computation for part in parts}:
+        remove_dead_instructions(computation)
+    return assumed
+
+
+def _is_own_part(op: Instruction) -> bool:
+    return op.opcode == "dynamic-slice" and any(map(_differs_by_device, op.operands[1:]))
+
+
+def _differs_by_device(offset: Instruction, steps: int = 8) -> bool:
+    if offset.opcode == "partition-id":
+        return True
+    is_index = steps > 0 and offset.shape.element_count == 1 and not offset.shape.is_tuple
+    return is_index and any(_differs_by_device(operand, steps - 1) for operand in offset.operands)
+
+
+def _through_tuple(value: Instruction) -> Instruction:
+    return value.operands[0] if value.opcode == "get-tuple-element" else value
+
+
+def _shrink(source: Instruction, dims: tuple[int, ...]) -> bool:
+    """Makes its results with these dimensions, if no more of them is read."""
+    is_draw = source.opcode == "rng-bit-generator"
+    if source.is_root or any(user.opcode != "get-tuple-element" for user in source.users):
+        return False
+    state = [user for user in source.users if is_draw and user.integer("index") == 0]
+    results = [user for user in source.users if user not in state]
+    parts = [part for result in results for part in result.users]
+    if any(result.is_root for result in results):
+        return False
+    if not all(_is_own_part(part) and part.shape.dims == dims for part in parts):
+        return False
+    operand = source.operands[0]
+    if not is_draw:
+        while operand.opcode == "all-gather" and operand.ints("dimensions") != (len(dims) - 1,):
+            operand = operand.operands[0]
+        if operand.shape.dims[:-1] != dims[:-1] or dims[-1] != source.integer("k"):
+            return False
+    first, second = source.shape.elements
+    source.shape = Shape.tuple_of([first if is_draw else first.with_dims(dims), second.with_dims(dims)])
+    source.set_operands([operand])
+    for result in results:
+        result.shape = source.shape.elements[result.integer("index")]
+    for part in parts:
+        part.replace_uses_with(part.operands[0])
+    return True
+
+
+def _lies_in_own_shard(part: Instruction, devices: PerDevice) -> bool:
+    gather = part.operands[0]
+    if gather.opcode != "all-gather":
+        return False
+    (along,) = gather.ints("dimensions")
+    shard, starts = gather.operands[0].shape.dims[along], devices.values(part.operands[1 + along])
+    return starts is not None and all(
+        0 <= starts[device] - place * shard <= shard - part.shape.dims[along]
+        for group in device_groups(gather)
+        for place, device in enumerate(group)
+    )
+
+
+def _mark(part: Instruction) -> None:
+    """All that is large, and is made for this slice alone."""
+    least = max(_LARGE, 2 * part.shape.unpadded_bytes)
+    marked, pending = {part}, [part.operands[0]]
+    while pending:
+        op = pending.pop()
+        is_large = sum(leaf.unpadded_bytes for leaf in op.shape.leaves()) >= least
+        is_shared = not all(user in marked or _is_own_part(user) for user in op.users)
+        if op in marked or not is_large or is_shared or op.opcode in _NOT_THE_PARTITIONERS_WORK:
+            continue
+        marked.add(op)
+        pending += op.operands
+        others = (op.attr("frontend_attributes") or "{}")[1:-1]
+        if _MARK not in others:
+            op.attrs["frontend_attributes"] = "{" + ",".join(filter(None, [others, _MARK])) + "}"
+
+
+def with_doubts(estimate: Estimate) -> Estimate:
+    """Names what is still made whole, and widens the range by its time."""
+    marked = [op for op in estimate.ops if op.step_seconds and _is_marked(op.instruction)]
+    seconds = sum(op.step_seconds for op in marked)
+    if seconds <= _WORTH_SAYING * estimate.step_seconds:
+        return estimate
+    worst = max(marked, key=lambda op: op.step_seconds).instruction
+    sentence = (
+        f"For {seconds / estimate.step_seconds:.0%} of the step, each device makes arrays of which it keeps "
+        f"only a part, such as {worst.name} ({op_name(worst)}). The TPU's partitioner may avoid that. "
+        "A sharding constraint or shard_map there would make sure."
+    )
+    doubtful = min(estimate.doubtful_seconds + seconds, estimate.step_seconds)
+    return replace(estimate, doubtful_seconds=doubtful, assumptions=(*estimate.assumptions, sentence))
+
+
+def _is_marked(instruction: Instruction) -> bool:
+    inside = (member for callee in instruction.callees for member in callee)
+    return instruction.mentions(_MARK) or (instruction.opcode == "fusion" and any(map(_is_marked, inside)))
