@@ -15,11 +15,12 @@ from pathlib import Path
 
 import hlotool
 from hlotool.machine.machine import resolve_machine
-from hlotool.tools.plan.lowering import StepTracer, hlo_text
-from hlotool.tools.plan.ranking import NO_RINGS_FLAG
+from hlotool.tools.plan.lowering import Processes, StepTracer, hlo_text
 from hlotool.tools.plan.search import dump_name
 from hlotool.xla.environment import has_libtpu
+from hlotool.xla.script.capture import find_script
 
+NO_RINGS_FLAG = "xla_jf_spmd_threshold_for_windowed_einsum_mib=1000000"
 SAMPLES = Path(__file__).resolve().parent.parent / "samples"
 TRANSFORMER = SAMPLES / "planned_transformer.py"
 ONE_SIZE = {axis: [1] for axis in ("data", "pipeline", "fsdp", "expert", "context", "tensor")}
@@ -69,9 +70,11 @@ def speed(arguments):
     axes = {"fsdp": None, "tensor": [1, 2, 4, 8], "context": [1, 2, 4], "pipeline": [1, 2]}
     plan, *ours = timed(lambda: search(axes, **V5P_64))
     machine = resolve_machine(None, **V5P_64)
-    best, tracer = plan.best.candidate, StepTracer(TRANSFORMER, (), {}, machine, tempfile.gettempdir())
-    program = tracer.trace(best.placed_on(machine), best.mesh, best.choices, None).program
+    processes = Processes(tempfile.mkdtemp())
+    tracer = StepTracer(find_script(TRANSFORMER), (), {}, [machine], processes)
+    program = tracer.trace(plan.best.candidate, machine, None, None).program
     tracer.close()
+    processes.close()
     options = V5P_64 | {"slices": 1, "mesh": None, "vmem_limit": None, "collectives": "as-compiled"}
     _, *theirs = timed(lambda: hlo_text(program, "compiled", options))
     rows = [

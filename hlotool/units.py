@@ -63,6 +63,16 @@ def brief_flops(flops: float) -> str:
     return _brief(flops, _FLOPS)
 
 
+def count_text(count: float) -> str:
+    """Whole from 100 up, and three figures below."""
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+
+
+def dollars_text(dollars: float) -> str:
+    """With no sign. To the cent, or below a dollar to three figures."""
+    return f"{dollars:,.2f}" if dollars >= 1 else f"{dollars:#.3g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 

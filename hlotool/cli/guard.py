@@ -57,7 +57,8 @@ def _inputs(parameters: Mapping[str, Any]) -> Iterator[str | Path]:
         yield dump
         yield from files_of_dump(Path(dump))
     yield from filter(None, map(parameters.get, ("script", "chip")))
-    yield from (chip.strip() for chip in (parameters.get("chips") or "").split(","))
+    chips = parameters.get("chips") or ()
+    yield from map(str.strip, chips.split(",") if isinstance(chips, str) else chips)
     for argument in parameters.get("args", ()):
         yield from (argument, argument.partition("=")[2])
     for home in re.findall(r"\s*([^,]+):", ",".join(parameters.get("passes", ()))):

@@ -17,6 +17,7 @@ from hlotool.cli.options import (
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.inputs.loading import load
 from hlotool.machine.options import Option
+from hlotool.machine.prices import PRICE_OPTION
 from hlotool.report.text import json_text
 from hlotool.report.whatif import whatif_text
 from hlotool.tools.whatif import AXES, whatif
@@ -28,12 +29,7 @@ _OWN_OPTIONS = {
     "slice_counts": Option(
         "2,4,8", "The numbers of slices to try.", lambda text: [*map(int, text.split(","))]
     ),
-    "prices": Option(
-        "CHIP=DOLLARS",
-        "Your price for a chip-hour, in place of the list price: v6e=1.89.",
-        float,
-        is_mapping=True,
-    ),
+    "prices": PRICE_OPTION,
     "gradient_size": Option(
         "512MiB",
         "What a device would reduce between slices. By default, its share of the weights.",

@@ -148,11 +148,7 @@ class Estimate:
 
     @property
     def fit(self) -> Literal["fits", "close", "doesn't fit"]:
-        """It is close when the device's usable HBM is within the range."""
-        low, high = self.peak_hbm_bytes_range
-        if high <= self.usable_hbm_bytes:
-            return "fits"
-        return "close" if low <= self.usable_hbm_bytes else "doesn't fit"
+        return fit_of(self.peak_hbm_bytes_range, self.machine)
 
     @property
     def fits_hbm(self) -> bool:
@@ -192,6 +188,14 @@ class Estimate:
             "assumptions": list(self.assumptions),
             "unmodelled": [{"name": item.name, "reason": item.reason} for item in self.unmodelled],
         }
+
+
+def fit_of(peak_range: tuple[int, int], machine: Machine) -> Literal["fits", "close", "doesn't fit"]:
+    """It is close when the device's usable HBM is within the range."""
+    low, high = peak_range
+    if high <= machine.usable_hbm_bytes:
+        return "fits"
+    return "close" if low <= machine.usable_hbm_bytes else "doesn't fit"
 
 
 def _op_dict(op: OpEstimate) -> dict[str, Any]:

@@ -110,6 +110,10 @@ def options_of(kind: type) -> dict[str, Option]:
     return {name: hint.__metadata__[0] for name, hint in get_type_hints(kind, include_extras=True).items()}
 
 
+def machine_part(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in options_of(MachineOptions)}
+
+
 def takes(kind: type, *, without: Sequence[str] = ()) -> Callable[[_Function], _Function]:
     """Makes a function's `**options` the fields of `kind`: `help()` lists them, and others are refused."""
 

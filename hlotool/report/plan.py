@@ -1,95 +1,140 @@
-"""A ranking of layouts on one screen."""
+"""A plan on one screen, which ends with what to launch."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 
 from rich.text import Text
 
+from hlotool.report.frontier import frontier_plot
 from hlotool.report.parts import (
     Parts,
     bullets,
     figure_column,
     grid,
     heading,
+    label_column,
     prose_column,
     render,
     titled_table,
 )
 from hlotool.report.text import first_few, printable
-from hlotool.tools.plan.results import Entry, Plan
-from hlotool.units import bytes_text, seconds_text
+from hlotool.tools.plan.ranking import figures_of
+from hlotool.tools.plan.results import ROWS, Entry, Plan, Ranking
+from hlotool.units import bytes_text, count_text, dollars_text, seconds_text
 
 _DROPPED = {
+    "too-slow": "Over the limit on latency",
     "too-large": "Don't fit in HBM",
+    "skipped": "Skipped",
     "refused": "Refused",
     "failed": "Failed",
     "timed-out": "Timed out",
 }
-_MOST_RANKED = 12
 _MOST_DROPPED = 4
+_MOST_NOTES = 8
+_MOST_SIDE_BY_SIDE = 3
 
 
-def plan_text(plan: Plan, *, full: bool = False, width: int = 120, colour: bool = False) -> str:
-    """With `full`, no list is cut short."""
-    parts = [*_summary(plan), *_ranking(plan, full), *_dropped(plan, full), *_notes(plan)]
-    return render(parts, width=width, colour=colour)
+def plan_text(
+    plan: Plan, *, full: bool = False, frontier: bool = False, width: int = 120, colour: bool = False
+) -> str:
+    """With `full`, no list is cut short. A limit on latency brings the frontier too."""
+    parts = [*_summary(plan)]
+    for ranking in plan.rankings:
+        parts += _ranking(ranking, plan, full)
+        if plan.has_tokens and (frontier or ranking.max_latency):
+            parts += frontier_plot(ranking, partial(_name, plan=plan))
+    parts += [*_dropped(plan, full), *bullets("Notes", plan.notes, None if full else _MOST_NOTES)]
+    text = render(parts, width=width, colour=colour)
+    for ranking in plan.rankings:
+        if ranking.best and ranking.best.launch:
+            title = f"To launch {_name(ranking.best, plan)}"
+            # The command stays on one line, to be copied.
+            text += f"{render([heading(title)], width=width, colour=colour)}{ranking.best.launch}\n"
+    return text
 
 
 def _summary(plan: Plan) -> Parts:
-    machine, count = plan.machine, len(plan.ranked) + len(plan.dropped)
+    count, machines = len(plan.ranked) + len(plan.dropped), plan.machines
+    where = (
+        f"{machines[0]}, {machines[0].devices} devices" if len(machines) == 1 else f"{len(machines)} slices"
+    )
     fixed = "".join(f" {name}={label}" for name, label in plan.fixed_choices.items())
-    title = f"{machine}, {machine.devices} devices{',' if fixed else ''}{fixed}"
-    yield Text(printable(f"{title}: {len(plan.ranked)} of {count} candidates ranked"), style="bold")
-    if plan.best is None:
+    title = f"{where}{',' if fixed else ''}{fixed}: {len(plan.ranked)} of {count} candidates ranked"
+    yield Text(printable(f"{title} by {plan.rank_by}"), style="bold")
+    if not any(ranking.fitting for ranking in plan.rankings):
         yield Text("No candidate can run.", style="bold red")
         return
-    table = grid()
-    table.add_row("Best", Text(_name(plan.best, plan), style="bold cyan"))
-    table.add_row("Its mesh", printable(_mesh_call(plan.best, plan)))
-    if plan.best.tied_with:
-        others = _runs(plan.best.tied_with) + (" is" if len(plan.best.tied_with) == 1 else " are")
-        compiled = plan.best.figures and plan.best.figures.stage == "compiled"
-        remedy = "Only the hardware can settle it." if compiled else "--compile N narrows it."
-        table.add_row("Too close", f"{others} closer to it than the model's error. {remedy}")
-    yield table
+    for start in range(0, len(plan.rankings), _MOST_SIDE_BY_SIDE):
+        columns = [_verdict(ranking, plan) for ranking in plan.rankings[start : start + _MOST_SIDE_BY_SIDE]]
+        table = grid(label_column(), *(prose_column() for _ in columns))
+        for label in columns[0]:
+            if any(cells := [printable(column[label]) for column in columns]):
+                style = {"": "bold", "Best": "bold cyan"}.get(label, "")
+                table.add_row(label, *(Text(cell, style=style) for cell in cells))
+        yield table
 
 
-def _mesh_call(entry: Entry, plan: Plan) -> str:
-    """`jax.make_mesh` refuses several slices, and axes that don't follow the torus's."""
-    candidate = entry.candidate
-    within = candidate.placed_on(plan.machine).mesh
-    if plan.machine.slices == 1:
-        devices = f"create_device_mesh({within}"
-    else:
-        across = tuple(candidate.across_slices.get(axis, 1) for axis in candidate.mesh)
-        devices = f"create_hybrid_device_mesh({within}, {across}"
-    return f"Mesh(mesh_utils.{devices}, allow_split_physical_axes=True), {tuple(candidate.mesh)})"
+def _verdict(ranking: Ranking, plan: Plan) -> dict[str, str]:
+    best, complete, largest = ranking.best, ranking.best_complete, ranking.largest
+    nobody = "none keeps to the limit on latency" if ranking.fitting else "none can run"
+    sizes_differ = len({entry.tokens for entry in (*ranking.fitting, *plan.dropped) if entry.tokens}) > 1
+    return {
+        "": ranking.group,
+        "Best": _name(best, plan) if best else nobody,
+        "It takes": _pace(best) if best else "",
+        "Best complete": _name(complete, plan) if complete and complete is not best else "",
+        "Its mesh": best.mesh_call if best and not plan.is_command else "",
+        "Tokens a step": f"{count_text(best.tokens)}, from {best.tokens_from}"
+        if best and best.tokens_from
+        else "",
+        "Largest to fit": f"{_name(largest, plan)}: {_pace(largest)}" if largest and sizes_differ else "",
+        "Too close": _ties(best) if best and best.tied_with else "",
+    }
 
 
-def _ranking(plan: Plan, full: bool) -> Parts:
-    if not plan.ranked:
+def _pace(entry: Entry) -> str:
+    assert entry.figures
+    words = [f"{seconds_text(entry.figures.step_seconds)} a step", bytes_text(entry.figures.peak_hbm_bytes)]
+    if entry.tokens_per_second:
+        words.append(f"{count_text(entry.tokens_per_second)} tokens/s")
+    if entry.dollars_per_million_tokens:
+        words.append(f"${dollars_text(entry.dollars_per_million_tokens)} a million")
+    return ", ".join(words)
+
+
+def _ties(best: Entry) -> str:
+    others = _runs(best.tied_with) + (" is" if len(best.tied_with) == 1 else " are")
+    return f"{others} closer to it than the model's error"
+
+
+def _ranking(ranking: Ranking, plan: Plan, full: bool) -> Parts:
+    if not ranking.ranked:
         return
-    shown = plan.ranked if full else plan.ranked[:_MOST_RANKED]
-    figures = map(figure_column, ("tokens/s", "step", "HBM"))
-    remarks = prose_column("ties", max_width=14), prose_column("Where a token loses time to the best")
-    table = titled_table(figure_column("#"), prose_column("Candidate"), *figures, *remarks)
+    shown = ranking.ranked if full else ranking.ranked[:ROWS]
+    figures: dict[str, tuple[Callable[[Entry], float | None], Callable[[float], str]]] = {
+        "tokens/s": (lambda entry: entry.tokens_per_second, count_text),
+        "$/Mtok": (lambda entry: entry.dollars_per_million_tokens, dollars_text),
+        "step": (lambda entry: figures_of(entry).step_seconds, seconds_text),
+        "HBM": (lambda entry: figures_of(entry).peak_hbm_bytes, bytes_text),
+    }
+    figures = {title: pair for title, pair in figures.items() if any(map(pair[0], shown))}
+    unit = "token" if plan.has_tokens and plan.rank_by != "latency" else "step"
+    remarks = prose_column("ties", max_width=14), prose_column(f"Where a {unit} loses time to the best")
+    table = titled_table(
+        figure_column("#"), prose_column("Candidate"), *map(figure_column, figures), *remarks
+    )
     for entry in shown:
-        assert entry.figures is not None and entry.tokens_per_second is not None
-        rate = entry.tokens_per_second
-        table.add_row(
-            str(entry.rank),
-            _name(entry, plan) + (" (compiled)" if entry.figures.stage == "compiled" else ""),
-            f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
-            seconds_text(entry.figures.step_seconds),
-            bytes_text(entry.figures.peak_hbm_bytes),
-            _runs(entry.tied_with),
-            printable(entry.reason),
-        )
-    yield Text()
+        cells = [text(value) if (value := read(entry)) else "-" for read, text in figures.values()]
+        name = _name(entry, plan, plan.each)
+        table.add_row(str(entry.rank), name, *cells, _runs(entry.tied_with), printable(entry.reason))
+    yield heading(printable(ranking.group)) if ranking.group else Text()
     yield table
-    if len(shown) < len(plan.ranked):
-        yield f"{len(plan.ranked) - len(shown)} more: see them with --all."
+    if len(shown) < len(ranking.ranked):
+        yield f"{len(ranking.ranked) - len(shown)} more: see them with --all."
 
 
 def _dropped(plan: Plan, full: bool) -> Parts:
@@ -98,7 +143,7 @@ def _dropped(plan: Plan, full: bool) -> Parts:
         names: dict[str, list[str]] = {}
         for entry in entries:
             names.setdefault(entry.reason, []).append(_name(entry, plan))
-        table = grid()
+        table = grid(prose_column(), prose_column())
         for reason, found in list(names.items())[: None if full else _MOST_DROPPED]:
             table.add_row("\n".join(found) if full else first_few(found), printable(reason))
         if entries:
@@ -108,18 +153,12 @@ def _dropped(plan: Plan, full: bool) -> Parts:
             yield "See the rest with --all."
 
 
-def _notes(plan: Plan) -> Parts:
-    notes = list(plan.notes)
-    if any("(dcn)" in str(e.candidate) or "(chip)" in str(e.candidate) for e in plan.ranked + plan.dropped):
-        notes.insert(0, "An axis marked (dcn) crosses slices. One marked (chip) joins a chip's two devices.")
-    return bullets("Notes", notes)
-
-
 def _runs(ranks: tuple[int, ...]) -> str:
     """As in 1,3-6."""
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _name(entry: Entry, plan: Plan) -> str:
-    return printable(entry.candidate.name(plan.fixed_choices))
+def _name(entry: Entry, plan: Plan, hidden: tuple[str, ...] = ()) -> str:
+    marks = "".join(f" ({mark})" for mark in entry.marks)
+    return printable(entry.candidate.name([*plan.fixed_choices, *hidden])) + marks

@@ -15,7 +15,7 @@ from hlotool.report.parts import (
 )
 from hlotool.report.text import printable
 from hlotool.tools.whatif import Alternative, TileAdvice, WhatIf
-from hlotool.units import bytes_text, seconds_text
+from hlotool.units import bytes_text, dollars_text, seconds_text
 
 _MOST_NOTES = 4
 _FEWEST_DOLLARS = 0.001  # a step that costs less is priced by the million
@@ -66,7 +66,7 @@ def _change(change: float | None) -> str:
 
 def _dollars(row: Alternative, steps: int) -> str:
     dollars = row.dollars_per_step and row.dollars_per_step * steps
-    return "-" if dollars is None else f"{dollars:,.2f}" if dollars >= 1 else f"{dollars:#.3g}"
+    return "-" if dollars is None else dollars_text(dollars)
 
 
 def _remarks(row: Alternative) -> str:

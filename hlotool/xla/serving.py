@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -12,6 +13,7 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from typing import IO
 
 from hlotool.hlo.errors import HloError
@@ -40,6 +42,27 @@ def serve(preload: list[str]) -> None:
         importlib.import_module(module)
     while True:
         send(replies, _answer(waiting.get()))
+
+
+def fork(pipes: list[str], environment: dict[str, str]) -> int:
+    """Starts another worker, with these as its standard streams, and returns its process id."""
+    ends = [os.open(path, os.O_WRONLY if stream else os.O_RDONLY) for stream, path in enumerate(pipes)]
+    gc.freeze()  # or the fork's collections would copy every page
+    with warnings.catch_warnings(action="ignore"):  # of our other thread, which only waits
+        pid = os.fork()
+    if pid:
+        os.setpgid(pid, pid)
+        for end in ends:
+            os.close(end)
+        return pid
+    try:
+        for stream, end in enumerate(ends):
+            os.dup2(end, stream)
+            os.close(end)
+        os.environ.update(environment)
+        serve([])
+    finally:
+        os._exit(1)
 
 
 def _answer(request: bytes) -> bytes:

@@ -32,7 +32,10 @@ from typing import IO, Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.xla.environment import child_environment
+from hlotool.xla.forked import Forked
 from hlotool.xla.serving import GREETING, kill_group, receive, send
+
+CAN_FORK = sys.platform == "linux"
 
 _TICK_SECONDS = 0.01
 _LONGEST_CAUSE = 1500
@@ -68,6 +71,7 @@ class Worker:
     """A Python process with `devices` CPU devices, and `environment` on top of `child_environment`.
 
     `on_output` gets each line that it prints, on either stream. It imports `preload` while it waits.
+    With a `parent`, which must have started no JAX backend, it is a fork of that one. Close it first.
     """
 
     def __init__(
@@ -76,17 +80,14 @@ class Worker:
         environment: Mapping[str, str] | None = None,
         on_output: Callable[[str], None] | None = None,
         preload: tuple[str, ...] = (),
+        parent: Worker | None = None,
     ) -> None:
-        path = json.dumps([str(entry) for entry in sys.path])
-        # In a session of its own, Ctrl-C is ours alone to act on, and what it starts can be ended with it.
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", _BOOTSTRAP, path, *preload],
-            env=child_environment(devices) | dict(environment or {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
+        self._process: subprocess.Popen[bytes] | Forked
+        if parent and parent.is_alive:
+            self._process = Forked(parent._ask, environment or {})
+        else:
+            self._process = _start(child_environment(devices) | dict(environment or {}), preload)
+        self._forks = threading.Lock()
         self._on_output = on_output
         self._log: deque[str] = deque(maxlen=_LOG_LINES)
         self._unrelayed: deque[str] = deque(maxlen=None if on_output else 0)
@@ -162,6 +163,13 @@ class Worker:
             self._logger.join(1)  # a daemon that the user's script started may hold the pipe for good
             self._relay()
 
+    def _ask(self, function: str, *args: Any) -> Any:
+        """For its forks, from any thread."""
+        with self._forks:
+            if not self.is_alive:
+                raise HloError("the process that starts the workers has ended")
+            return self.call(function, *args, doing="starting a worker")
+
     def _read_output(self, pipe: IO[bytes]) -> None:
         with pipe:
             for data in pipe:
@@ -181,7 +189,7 @@ class Worker:
             self._on_output(self._unrelayed.popleft())
 
     def _cause_of_death(self) -> str:
-        status, log = self._process.returncode, "\n".join(self._log.copy())
+        status, log = self._process.wait(), "\n".join(self._log.copy())
         if fatal := _FATAL_LOG_LINE.search(log):
             return _shorten(fatal[1] or fatal[2] or "a failed check")
         if status >= 0:
@@ -190,11 +198,25 @@ class Worker:
         return f"{name} (out of memory?)" if -status == signal.SIGKILL else name
 
 
+def _start(environment: Mapping[str, str], preload: tuple[str, ...]) -> subprocess.Popen[bytes]:
+    path = json.dumps([str(entry) for entry in sys.path])
+    # In a session of its own, Ctrl-C is ours alone to act on, and what it starts can be ended with it.
+    return subprocess.Popen(
+        [sys.executable, "-u", "-P", "-c", _BOOTSTRAP, path, *preload],
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
 class WorkerPool:
     """Workers that stay for many calls, from any number of threads, so that Python and JAX start once."""
 
-    def __init__(self, start: Callable[[], Worker]) -> None:
-        self._start = start
+    def __init__(self, start: Callable[[], Worker], *, reuse: bool = True) -> None:
+        """Without `reuse`, each call has a new one."""
+        self._start, self._reuse = start, reuse
         self._lock = threading.Lock()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
@@ -218,7 +240,7 @@ class WorkerPool:
         finally:
             with self._lock:
                 self._busy.remove(worker)
-                if self._closed:
+                if self._closed or not self._reuse:
                     worker.close()
                 else:
                     self._idle.append(worker)

@@ -160,12 +160,9 @@ class _Job:
         return machine
 
     def _flags(self, machine: Machine) -> dict[str, Any]:
-        flags = flags_for_collectives(machine.collectives, machine.chip) | dict(machine.flags)
         if machine.collectives == "coprocessor":
             self.log("note: No compiler flag asks for coprocessor collectives. Give that option to analyze.")
-        if self.machine_options.get("vmem_limit") is not None:
-            flags[VMEM_LIMIT_FLAG] = machine.vmem_limit // 1024
-        return flags
+        return compiler_flags(machine)
 
     def _comment(self, program: Program, machine: Machine, options: dict[str, Any]) -> str:
         """Tells `analyze` what the text itself doesn't. XLA skips comments."""
@@ -193,6 +190,14 @@ def _devices_for(script: Script, mesh: str | Sequence[int] | None, slices: int |
     if sizes and all(size.isdecimal() for size in sizes):
         return math.prod(map(int, sizes))
     return requested_devices(script) or _DEFAULT_DEVICES * (slices or 1)
+
+
+def compiler_flags(machine: Machine) -> dict[str, Any]:
+    """Those that set the TPU compiler as the machine's options ask."""
+    flags: dict[str, Any] = flags_for_collectives(machine.collectives, machine.chip) | dict(machine.flags)
+    if not machine.vmem_limit_is_assumed:
+        flags[VMEM_LIMIT_FLAG] = machine.vmem_limit // 1024
+    return flags
 
 
 def target_of(machine: Machine) -> Target:

@@ -1,4 +1,4 @@
-"""Takes candidates through the user's function and the workers, and saves each as it finishes."""
+"""Takes candidates through the user's code and the workers, and saves each as it finishes."""
 
 from __future__ import annotations
 
@@ -6,21 +6,27 @@ import hashlib
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hlotool.hlo.errors import HloError
-from hlotool.machine.machine import Machine
+from hlotool.tools.plan.command import given_tokens
+from hlotool.tools.plan.goal import Goal
 from hlotool.tools.plan.journal import Journal, Record
-from hlotool.tools.plan.lowering import StepTracer, toolchain
+from hlotool.tools.plan.lowering import CommandTracer, StepTracer, toolchain
+from hlotool.tools.plan.progress import Reporter
+from hlotool.tools.plan.pruning import Bound, Pruner
 from hlotool.tools.plan.results import Figures, Trial
 from hlotool.tools.plan.space import Candidate
 from hlotool.tools.plan.timing import Job
 from hlotool.tools.plan.workers import DaskCluster, LocalWorkers
-from hlotool.xla.planning.source import Label, Traced
+from hlotool.units import bytes_text, seconds_text
+from hlotool.xla.environment import child_environment
+from hlotool.xla.planning.reads import still_hold
+from hlotool.xla.planning.source import Traced
 from hlotool.xla.worker import ChildError
 
 _HEARTBEAT_SECONDS = 30
@@ -28,23 +34,28 @@ _OUT_OF_HBM = re.compile(r"RESOURCE_EXHAUSTED.*?\bhbm\b", re.IGNORECASE | re.DOT
 _HBM_USED = re.compile(r"Used (\S+) of (\S+) hbm")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Search:
-    tracer: StepTracer
+    tracer: StepTracer | CommandTracer
     workers: LocalWorkers | DaskCluster
     journal: Journal
-    machine: Machine
-    machine_options: dict[str, Any]
+    goal: Goal
+    pruner: Pruner | None
+    """None for an exhaustive search."""
+    reporter: Reporter
+    options: Mapping[str, Any]
+    """The model's, but for the chip and topology."""
+    tokens: str | float | None
     partitioner: str
     jobs: int
     dumps: Path | None
-    fixed_choices: dict[str, Label]
-    log: Callable[[str], None]
+    before_tracing: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._threads = ThreadPoolExecutor(self.jobs)
-        self._code = self.tracer.fingerprint
-        self._settings = repr((self.machine_options, sorted(toolchain().items())))
+        self._toolchain = sorted(toolchain().items())
+        self._environment = child_environment()
+        self._by_program: dict[object, Trial] = {}
 
     def close(self) -> None:
         self.tracer.close()
@@ -52,29 +63,61 @@ class Search:
 
     def run(self, candidates: Sequence[Candidate], stage: str, timeout: float | None) -> list[Trial]:
         trials = {n: trial for n, c in enumerate(candidates) if (trial := self._saved(c, stage))}
-        if trials:
-            self.log(f"{len(trials)} of {len(candidates)} were saved by an earlier search")
-        waiting = {n: candidate for n, candidate in enumerate(candidates) if n not in trials}
-        for number, trial in self._finish(waiting, stage, timeout):
-            trials[number] = trial
-            name = candidates[number].name(self.fixed_choices)
-            self.log(f"[{len(trials)}/{len(candidates)}] {name}: {_outcome(trial)}")
+        for number, trial in trials.items():
+            trials[number] = self._learnt(candidates[number], stage, trial)
+        self.reporter.resume([(candidates[n], trial) for n, trial in trials.items()], len(candidates))
+        # What a bound ruled out is asked again at the end, in case the bound has failed since.
+        while waiting := {n: c for n, c in enumerate(candidates) if self._is_open(c, trials.get(n))}:
+            self.reporter.done -= len(waiting.keys() & trials.keys())
+            self.before_tracing()
+            for number, trial in self._finish(waiting, stage, timeout):
+                trials[number] = self._learnt(candidates[number], stage, trial)
+                self.reporter.finished(candidates[number], trials[number])
         return [trials[number] for number in range(len(candidates))]
+
+    def _is_open(self, candidate: Candidate, trial: Trial | None) -> bool:
+        if trial is None or trial.status != "skipped" or not trial.least_seconds:
+            return trial is None
+        bound = self._bound(candidate, "partitioned")
+        return not (bound and bound.is_beaten(trial.tokens, trial.least_seconds))
+
+    def _learnt(self, candidate: Candidate, stage: str, trial: Trial) -> Trial:
+        if tokens := self._given_tokens(candidate):
+            trial = replace(trial, tokens=tokens, counted=f"--tokens {self.tokens}")
+        if pruner := self._pruner(stage):
+            pruner.learn(candidate, trial)
+        return trial
+
+    def _given_tokens(self, candidate: Candidate) -> float | None:
+        machine = self.goal.machine(candidate)
+        return None if self.tokens is None else given_tokens(self.tokens, candidate, machine)
+
+    def _pruner(self, stage: str) -> Pruner | None:
+        return self.pruner if stage == "partitioned" else None
+
+    def _bound(self, candidate: Candidate, stage: str) -> Bound | None:
+        """A loop may be given fewer trips than the program has."""
+        pruner = None if self.options.get("trip_counts") else self._pruner(stage)
+        return pruner.bound(candidate, self._given_tokens(candidate)) if pruner else None
 
     def _finish(
         self, candidates: dict[int, Candidate], stage: str, timeout: float | None
     ) -> Iterator[tuple[int, Trial]]:
         """Each candidate is traced here, then timed by a worker. No more start than cores are free."""
-        waiting, started = deque(candidates), time.monotonic()
+        waiting, started, pruner = deque(candidates), time.monotonic(), self._pruner(stage)
         running: dict[Future[Any], tuple[int, Traced | None]] = {}
         while waiting or running:
             busy = sum(traced is None or self.workers.takes_local_cores for _, traced in running.values())
-            for _ in range(min(len(waiting), self.jobs - busy)):
+            if waiting and busy < self.jobs:
                 number = waiting.popleft()
-                running[self._trace(candidates[number], timeout)] = number, None
+                if smaller := pruner and pruner.outgrown(candidates[number]):
+                    yield number, Trial(status="skipped", reason=f"it doesn't fit even with {smaller}")
+                else:
+                    running[self._trace(candidates[number], stage, timeout)] = number, None
+                continue
             done = wait(running, _HEARTBEAT_SECONDS, FIRST_COMPLETED).done
             if not done:
-                self.log(f"  {len(running)} under way, {time.monotonic() - started:.0f} s so far")
+                self.reporter.waiting(len(running), time.monotonic() - started)
             for future in done:
                 number, traced = running.pop(future)
                 candidate = candidates[number]
@@ -88,16 +131,19 @@ class Search:
                     trial = self._timed(candidate, stage, *future.result())
                 yield number, self._save(candidate, stage, trial, traced)
 
-    def _trace(self, candidate: Candidate, timeout: float | None) -> Future[Traced]:
-        placed = candidate.placed_on(self.machine)
-        return self._threads.submit(self.tracer.trace, placed, candidate.mesh, candidate.choices, timeout)
+    def _trace(self, candidate: Candidate, stage: str, timeout: float | None) -> Future[Traced]:
+        machine, bound = self.goal.machine(candidate), self._bound(candidate, stage)
+        return self._threads.submit(self.tracer.trace, candidate, machine, bound, timeout)
 
     def _time(self, candidate: Candidate, stage: str, traced: Traced, timeout: float | None) -> Future[Any]:
         assert traced.program is not None
-        job = Job(
-            candidate, traced.program, stage, self.machine_options, self.dumps is not None, self.partitioner
-        )
+        options, wants_text = self._options(candidate), self.dumps is not None
+        job = Job(candidate, traced.program, stage, options, wants_text, self.partitioner, traced.axis_names)
         return self.workers.submit(job, timeout)
+
+    def _options(self, candidate: Candidate) -> dict[str, Any]:
+        machine = self.goal.machine(candidate)
+        return {**self.options, "chip": machine.chip, "topology": machine.topology, "slices": machine.slices}
 
     def _timed(self, candidate: Candidate, stage: str, figures: Figures, text: str | None) -> Trial:
         digest = None
@@ -106,7 +152,7 @@ class Search:
                 path.write_bytes(text.encode("utf-8", "surrogateescape"))
                 digest = _file_digest(path)
             except OSError as error:
-                self.log(f"note: can't write {path}: {error.strerror}")
+                self.reporter.log(f"note: can't write {path}: {error.strerror}")
         if not figures.step_seconds:
             return Trial(status="failed", reason="the step does no work: it must return what it computes")
         return Trial(status="timed", figures=figures, dump_digest=digest)
@@ -114,19 +160,33 @@ class Search:
     def _saved(self, candidate: Candidate, stage: str) -> Trial | None:
         """A saved trial, if neither the code nor anything that it read has changed."""
         for record in self._records(candidate, stage):
-            if record.code == self._code and self.tracer.unchanged(record.reads):
+            if record.code == self.tracer.fingerprint(candidate) and still_hold(
+                record.reads, self._environment
+            ):
                 return record.trial
         return None
 
     def _known(self, candidate: Candidate, stage: str, traced: Traced) -> Trial | None:
-        """A refusal, or the saved trial of the same program: an edit needn't change every candidate."""
+        """What needs no timing. An edit, or a choice, needn't change the program."""
         if traced.refusal is not None:
             return Trial(status="refused", reason=traced.refusal)
-        return next((r.trial for r in self._records(candidate, stage) if r.digest == traced.digest), None)
+        if traced.program is None:
+            reason = f"can't win: its matmuls and collectives alone take {seconds_text(traced.least_seconds)}"
+            return Trial(status="skipped", reason=reason)
+        usable = self.goal.machine(candidate).usable_hbm_bytes
+        if self._pruner(stage) and traced.argument_bytes > usable:
+            need = f"{bytes_text(traced.argument_bytes)} of HBM, and it has {bytes_text(usable)}"
+            return Trial(status="too-large", reason=f"its arguments alone need {need}")
+        same = (r.trial for r in self._records(candidate, stage) if r.digest == traced.digest)
+        return next(
+            same, None if self.dumps else self._by_program.get(_program_key(candidate, stage, traced))
+        )
 
     def _records(self, candidate: Candidate, stage: str) -> list[Record]:
         path = self._dump_path(candidate, stage)
         records = self.journal.find(self._key(candidate, stage))
+        if self.pruner is None and stage == "partitioned":
+            records = [r for r in records if r.trial.figures or r.trial.status == "refused"]
         if path is None:
             return records
         there = _file_digest(path)
@@ -137,18 +197,29 @@ class Search:
         if traced is None or trial.status in ("failed", "timed-out"):
             return trial
         if trial.figures:
+            self._by_program[_program_key(candidate, stage, traced)] = trial
             assumptions = tuple(dict.fromkeys(trial.figures.assumptions + traced.notes))
             trial = replace(trial, figures=replace(trial.figures, assumptions=assumptions))
-        trial = replace(trial, tokens=traced.tokens)
-        self.journal.add(Record(self._key(candidate, stage), trial, self._code, traced.reads, traced.digest))
+        trial = replace(trial, tokens=traced.tokens, counted=traced.counted)
+        trial = replace(trial, argument_bytes=traced.argument_bytes, least_seconds=traced.least_seconds)
+        code = self.tracer.fingerprint(candidate)
+        self.journal.add(Record(self._key(candidate, stage), trial, code, traced.reads, traced.digest))
         return trial
 
     def _key(self, candidate: Candidate, stage: str) -> str:
+        """It is the same whichever other machines are searched."""
         maker = self.partitioner if stage == "partitioned" else "tpu"
-        return hashlib.sha256(f"{self._settings} {stage} {maker} {candidate!r}".encode()).hexdigest()
+        settings = sorted(self._options(candidate).items()), self._toolchain
+        return hashlib.sha256(
+            repr((settings, stage, maker, replace(candidate, machine=""))).encode()
+        ).hexdigest()
 
     def _dump_path(self, candidate: Candidate, stage: str) -> Path | None:
         return self.dumps / dump_name(candidate, stage) if self.dumps else None
+
+
+def _program_key(candidate: Candidate, stage: str, traced: Traced) -> object:
+    return candidate.machine, *candidate.mesh.items(), stage, traced.digest
 
 
 def dump_name(candidate: Candidate, stage: str) -> str:
@@ -176,10 +247,3 @@ def _failure(future: Future[Any], timeout: float | None) -> Trial | None:
     except Exception as error:  # a cluster has its own ways to lose a job
         return Trial(status="failed", reason=f"{type(error).__name__}: {error}")
     return None
-
-
-def _outcome(trial: Trial) -> str:
-    if trial.figures is None:
-        return f"{trial.status.replace('-', ' ')}: {trial.reason}"
-    rate, memory = trial.tokens / trial.figures.step_seconds, trial.figures.peak_hbm_bytes / 2**30
-    return f"{rate:,.0f} tokens/s in {memory:.3g} GiB"

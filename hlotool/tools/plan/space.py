@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.machine.machine import Machine
@@ -24,26 +25,39 @@ class Candidate:
     """The axes that cross slices, and over how many each does."""
     on_chip: str | None = None
     """Where a chip has two devices, the axis along which they are neighbours."""
+    machine: str = ""
+    """Its name, where several are searched."""
+
+    @property
+    def axes_used(self) -> int:
+        return sum(size > 1 for size in self.mesh.values())
+
+    def is_next_to(self, other: Candidate) -> bool:
+        """Whether one choice differs, or else no more than a factor that moves from one axis to another."""
+        axes = sum(size != other.mesh[axis] for axis, size in self.mesh.items())
+        choices = sum(label != other.choices[name] for name, label in self.choices.items())
+        return axes + 2 * choices <= 2
 
     def __str__(self) -> str:
         return self.name()
 
-    def name(self, hidden: Mapping[str, Label] | None = None) -> str:
+    def name(self, hidden: Container[str] = ()) -> str:
         """`hidden` are choices to leave out."""
         words = [f"{axis}={size}{self._mark(axis)}" for axis, size in self.mesh.items() if size > 1]
-        words += [f"{name}={label}" for name, label in self.choices.items() if name not in (hidden or {})]
-        return " ".join(words) or "one device"
+        words += [f"{name}={label}" for name, label in self.choices.items() if name not in hidden]
+        return ": ".join(filter(None, [self.machine, " ".join(words)])) or (
+            "one device" if self.mesh else "as given"
+        )
 
     def _mark(self, axis: str) -> str:
-        if sum(size > 1 for size in self.mesh.values()) == 1:
+        if self.axes_used == 1:
             return ""
         mark = "(dcn)" if axis in self.across_slices else ""
         return f"{mark}(chip)" if axis == self.on_chip else mark
 
     def placed_on(self, machine: Machine) -> Machine:
-        return replace(
-            machine, mesh=tuple(size // self.across_slices.get(axis, 1) for axis, size in self.mesh.items())
-        )
+        within = tuple(size // self.across_slices.get(axis, 1) for axis, size in self.mesh.items())
+        return replace(machine, mesh=within or None)
 
 
 def offered(
@@ -76,29 +90,53 @@ def _matched(given: Iterable[Label], listed: tuple[Label, ...]) -> tuple[Label, 
 
 
 def candidates(
-    machine: Machine,
+    machines: Mapping[str, Machine],
     axes: Mapping[str, tuple[int, ...] | None],
     choices: Mapping[str, tuple[Label, ...]],
     max_axes: int | None,
+    *,
+    vary_order: bool = True,
 ) -> list[Candidate]:
-    """The simplest layouts come first, so that a search that is cut short has tried them."""
+    """The simplest layouts come first, so that a search that is cut short has tried them.
+
+    Numbers rise, so that a batch is tried before the larger ones that it may rule out.
+    """
     found = []
-    for sizes in _divisions(machine.devices, list(axes.values()), max_axes or len(axes)):
-        for layout in _orders(dict(zip(axes, sizes, strict=True)), machine):
-            for labels in itertools.product(*choices.values()):
-                found.append(replace(layout, choices=dict(zip(choices, labels, strict=True))))
+    for name, machine in machines.items():
+        for layout in _layouts(machine, axes, max_axes, vary_order):
+            for labels in itertools.product(*map(_rising, choices.values())):
+                found.append(replace(layout, machine=name, choices=dict(zip(choices, labels, strict=True))))
                 if len(found) > _MOST_CANDIDATES:
                     raise HloError(
                         f"there are more than {_MOST_CANDIDATES:,} candidates",
-                        hint="List the sizes that each axis may have, or give --max-axes.",
+                        hint="List fewer choices, or the sizes that each axis may have, or give --max-axes.",
                     )
-    if not found:
+    return sorted(found, key=lambda candidate: candidate.axes_used)
+
+
+def _rising(labels: tuple[Any, ...]) -> Iterable[Label]:
+    return sorted(labels) if all(isinstance(label, int | float) for label in labels) else labels
+
+
+def _layouts(
+    machine: Machine, axes: Mapping[str, tuple[int, ...] | None], max_axes: int | None, vary_order: bool
+) -> Iterator[Candidate]:
+    """A command that is given no axes lays itself out."""
+    if not axes:
+        yield Candidate({})
+        return
+    is_possible = False
+    for sizes in _divisions(machine.devices, list(axes.values()), max_axes or len(axes)):
+        mesh = dict(zip(axes, sizes, strict=True))
+        for layout in _orders(mesh, machine) if vary_order else [Candidate(mesh)]:
+            is_possible = True
+            yield layout
+    if not is_possible:
         raise HloError(
             f"the sizes allowed for {', '.join(axes)} can't be laid out on the {machine.devices} devices "
             f"of {machine}",
             hint="The sizes must multiply to the number of devices. Allow more sizes, or more --max-axes.",
         )
-    return sorted(found, key=lambda candidate: sum(size > 1 for size in candidate.mesh.values()))
 
 
 def _divisions(devices: int, allowed: list[tuple[int, ...] | None], most: int) -> Iterator[tuple[int, ...]]:

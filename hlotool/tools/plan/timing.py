@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hlotool.analysis.collectives import collectives_in
 from hlotool.costmodel.estimate import Estimate, OpEstimate
+from hlotool.hlo import HloError, Module
 from hlotool.inputs.loading import parse
+from hlotool.machine.options import machine_part
 from hlotool.tools.analyze import estimate
+from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.plan.lowering import hlo_text
 from hlotool.tools.plan.results import Figures
 from hlotool.tools.plan.space import Candidate
@@ -25,18 +28,47 @@ class Job:
     candidate: Candidate
     program: Program
     stage: str
-    machine: dict[str, Any]
+    options: dict[str, Any]
     wants_text: bool
     partitioner: str = "cpu"
+    axis_names: tuple[str, ...] | None = None
+    """Of the mesh that a command made for itself. None where the candidate's was given to `build`."""
+
+    @property
+    def is_placed(self) -> bool:
+        return self.axis_names is None
 
 
 def run(job: Job) -> tuple[Figures, str | None]:
-    text, replicated = hlo_text(job.program, job.stage, job.machine | {"mesh": None}, job.partitioner)
-    options: dict[str, Any] = job.machine | {"mesh": tuple(job.candidate.mesh.values())}
+    text, replicated = hlo_text(job.program, job.stage, machine_part(job.options), job.partitioner)
+    module, options = parse(text), dict(job.options)
+    if job.is_placed:
+        options["mesh"] = tuple(job.candidate.mesh.values())
+    unused = _drop_unused(module, options)
     if job.stage == "compiled":
         options["collectives"] = _as_compiled(options["collectives"])
-    figures = _figures(estimate(parse(text), **options), job.candidate, replicated)
-    return figures, text if job.wants_text else None
+    mesh = (
+        job.candidate.mesh
+        if job.is_placed
+        else dict(zip(job.axis_names or (), job.program.mesh, strict=False))
+    )
+    figures = _figures(estimate(module, **options), replace(job.candidate, mesh=mesh), replicated)
+    return replace(figures, unused_options=unused), text if job.wants_text else None
+
+
+def _drop_unused(module: Module, options: dict[str, Any]) -> dict[str, str]:
+    """Takes out of `options` each loop, custom call or value that only other candidates may have."""
+    unused, machine = {}, machine_part(options)
+    for keyword in [name for name in options if name not in machine and isinstance(options[name], Mapping)]:
+        options[keyword] = dict(options[keyword])
+        for name, value in list(options[keyword].items()):
+            try:
+                alone: dict[str, Any] = {keyword: {name: value}}
+                cost_model(module, **machine, **alone)
+            except HloError as error:
+                unused[f"{keyword} {name}"] = f"{error.message}. {error.hint or ''}".strip()
+                del options[keyword][name]
+    return unused
 
 
 def _as_compiled(collectives: str) -> str:
@@ -59,13 +91,18 @@ def _figures(result: Estimate, candidate: Candidate, replicated: int) -> Figures
         step_seconds=result.step_seconds,
         step_seconds_range=(low, high),
         peak_hbm_bytes=result.peak_hbm_bytes,
+        peak_hbm_bytes_range=result.peak_hbm_bytes_range,
         matmul_flops=result.matmul_flops,
         breakdown=result.breakdown,
         waits=waits,
         replicated_arrays=replicated,
         # One of them offers an option of `analyze`. The plan's notes say the same without it.
         assumptions=tuple(note for note in result.assumptions if "--as-is" not in note),
-        unmodelled=tuple(dict.fromkeys(item.reason for item in result.unmodelled)),
+        unmodelled=tuple(
+            dict.fromkeys(
+                f"{item.name.rstrip('0123456789').rstrip('.')}: {item.reason}" for item in result.unmodelled
+            )
+        ),
     )
 
 
@@ -75,7 +112,7 @@ def _axes_of(op: OpEstimate, candidate: Candidate, slice_mesh: tuple[int, ...]) 
     if not collectives:  # the compiler sends to other slices through the host
         return list(candidate.across_slices)
     whole = op.instruction.computation.module.num_partitions == math.prod(candidate.mesh.values())
-    mesh = candidate.mesh if whole else dict(zip(candidate.mesh, slice_mesh, strict=True))
+    mesh = candidate.mesh if whole else dict(zip(candidate.mesh, slice_mesh, strict=False))
     differing = {
         axis
         for group in collectives[0].groups

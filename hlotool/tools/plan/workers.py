@@ -10,6 +10,7 @@ from typing import Any
 
 from hlotool import __version__
 from hlotool.hlo.errors import HloError
+from hlotool.tools.plan.lowering import Processes
 from hlotool.tools.plan.timing import Job
 from hlotool.xla.worker import Worker, WorkerPool
 
@@ -20,9 +21,9 @@ _DOING = {"partitioned": "partitioning and timing", "compiled": "compiling and t
 class LocalWorkers:
     takes_local_cores = True
 
-    def __init__(self, jobs: int, temporary: str) -> None:
+    def __init__(self, jobs: int, processes: Processes) -> None:
         self._threads = ThreadPoolExecutor(jobs)
-        self._children = WorkerPool(lambda: Worker(environment={"TMPDIR": temporary}))
+        self._children = WorkerPool(processes.start)
 
     def submit(self, job: Job, timeout: float | None) -> Future[Any]:
         return self._threads.submit(_time, self._children, job, timeout)

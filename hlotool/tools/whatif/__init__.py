@@ -12,6 +12,7 @@ from hlotool.compiler.partitioning import partitioned
 from hlotool.hlo import HloError, Module, verify
 from hlotool.machine.chip import CHIP_NAMES, Chip, load_chip
 from hlotool.machine.options import ModelOptions, takes
+from hlotool.machine.prices import read_prices
 from hlotool.tools.whatif import machines
 from hlotool.tools.whatif.fp8 import fp8
 from hlotool.tools.whatif.result import Alternative, TileAdvice, WhatIf
@@ -52,7 +53,7 @@ def whatif(
     if gradient_bytes is not None and not 0 <= gradient_bytes < math.inf:
         raise HloError(f"the size of the gradients must be 0 or more bytes, not {gradient_bytes}")
     own = [load_chip(chip)] if (chip := options.get("chip")) else []
-    named_prices = _prices(prices or {}, [*candidates, *own])
+    named_prices = read_prices(prices or {}, [*candidates, *own])
     progress = progress or (lambda _: None)
     progress("baseline")
     verify(module)
@@ -93,11 +94,3 @@ def _chips(chips: Iterable[str | os.PathLike[str] | Chip] | None) -> list[Chip]:
     if chips is None:
         return [chip for chip in map(load_chip, CHIP_NAMES) if chip.dollars_per_hour]
     return list(dict.fromkeys(map(load_chip, chips.split(",") if isinstance(chips, str) else chips)))
-
-
-def _prices(prices: Mapping[str, float], chips: list[Chip]) -> dict[str, float]:
-    names = {chip.name for chip in chips}
-    for name, price in prices.items():
-        if not isinstance(price, int | float) or not 0 <= price < math.inf:
-            raise HloError(f"the price of {name} must be dollars a chip-hour, from 0 up, not {price!r}")
-    return {name if name in names else load_chip(name).name: price for name, price in prices.items()}

@@ -16,7 +16,7 @@ Reads = dict[str, str]
 """A stamp for each path, and for each `$NAME`."""
 
 _INSTALLED = ("site-packages", "dist-packages")
-_PRIVATE_VARIABLES = ("TMPDIR",)  # each search has its own
+_PRIVATE_VARIABLES = ("TMPDIR", "JAX_NUM_CPU_DEVICES")  # each search sets its own
 
 
 def still_hold(reads: Reads, environment: Mapping[str, str]) -> bool:

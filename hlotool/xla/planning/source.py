@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from hlotool.hlo.errors import HloError
+from hlotool.hlo.groups import Groups
 from hlotool.xla.planning.reads import Reads
 from hlotool.xla.program import Program
 
@@ -48,6 +50,27 @@ class Traced:
     digest: str = ""  # the same for programs that differ only in source locations
     tokens: float = 0
     notes: tuple[str, ...] = ()
+    counted: str = ""  # the input whose size was taken for the tokens
+    jitted: tuple[str, ...] = ()  # all that a command jitted
+    axis_names: tuple[str, ...] | None = None  # of the mesh that a command made
+    argument_bytes: int = 0
+    least_seconds: float = 0  # with no program, this is why: it can't win
+
+
+@dataclass
+class Outline:
+    """The least that one device does in a step."""
+
+    flops: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by the operands' bits
+    sent_bytes: dict[tuple[str, Groups], float] = field(default_factory=lambda: defaultdict(float))
+
+
+class Screen(Protocol):
+    """Tells the tracer whether a step is worth lowering."""
+
+    def least_seconds(self, outline: Outline) -> float: ...
+
+    def is_beaten(self, tokens: float, seconds: float) -> bool: ...
 
 
 def read_axes(axes: Any) -> dict[str, tuple[int, ...] | None]:

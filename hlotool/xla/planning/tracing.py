@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -10,7 +11,7 @@ import math
 import numbers
 import pickle
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,16 +20,20 @@ from jax.experimental import mesh_utils
 
 from hlotool.hlo.errors import HloError
 from hlotool.xla.lowering import program_of
-from hlotool.xla.planning.reads import watch_reads
-from hlotool.xla.planning.source import Label, Menu, Source, Traced, read_axes, read_choices
+from hlotool.xla.planning.arguments import argument_bytes
+from hlotool.xla.planning.outline import outline_of
+from hlotool.xla.planning.reads import Reads, watch_reads
+from hlotool.xla.planning.source import Label, Menu, Screen, Source, Traced, read_axes, read_choices
+from hlotool.xla.program import Program
 from hlotool.xla.script.capture import Script
+from hlotool.xla.script.disguise import disguise_devices
 from hlotool.xla.script.recorder import StopScript
-from hlotool.xla.script.runner import run_as_module, stand_in_for
+from hlotool.xla.script.runner import prepare_stand_in, run_as_module
 from hlotool.xla.target import Target
 
 _CONTRACT = "`build(mesh, **choices)` returns the step, a tuple of its arguments, and the tokens in a step."
 # How code says that a layout can't be. JAX raises the first for a dimension that doesn't divide.
-_REFUSALS = (ValueError, AssertionError, NotImplementedError)
+REFUSALS = (ValueError, AssertionError, NotImplementedError)
 _LONGEST_CAUSE = 300
 
 
@@ -50,6 +55,7 @@ def trace(
     mesh: Mapping[str, int],
     slice_mesh: tuple[int, ...],
     labels: Mapping[str, Label],
+    screen: Screen | None,
 ) -> Traced:
     user, devices = _load(source, target), _arranged(target, slice_mesh)
     user.guard.notes.clear()
@@ -57,11 +63,15 @@ def trace(
         devices.reshape(tuple(mesh.values())), tuple(mesh), (jax.sharding.AxisType.Auto,) * len(mesh)
     )
     try:
-        computation, tokens = _lower(user, whole, labels)
+        with _traced(user, whole, labels) as (step, tokens):
+            least = screen.least_seconds(outline_of(step.jaxpr, target.devices)) if screen else 0
+            if screen and screen.is_beaten(tokens, least):
+                return Traced(dict(user.reads), tokens=tokens, least_seconds=least)
+            computation = step.lower()._lowering
     except HloError:
         raise
-    except _REFUSALS as error:
-        return Traced(dict(user.reads), refusal=_one_line(error) or _located(error, user.file))
+    except REFUSALS as error:
+        return Traced(dict(user.reads), refusal=one_line(error) or _located(error, user.file))
     except (Exception, SystemExit, StopScript) as error:
         raise HloError(_located(error, user.file)) from None
     finally:
@@ -72,17 +82,25 @@ def trace(
             f"the step uses {program.devices} of the {target.devices} devices: "
             "give its arguments shardings over the mesh"
         )
+    return traced_step(computation, program, user.reads, user.guard.notes, tokens, least_seconds=least)
+
+
+def traced_step(
+    computation: Any, program: Program, reads: Reads, notes: Sequence[str], tokens: float, **facts: Any
+) -> Traced:
     settings = dataclasses.replace(program, stablehlo=b"")
     text = computation.stablehlo().operation.get_asm(enable_debug_info=False)
     digest = hashlib.sha256(f"{settings}{text}".encode()).hexdigest()
-    return Traced(dict(user.reads), None, program, digest, tokens, tuple(user.guard.notes))
+    size = argument_bytes(computation)
+    return Traced(dict(reads), None, program, digest, tokens, tuple(notes), argument_bytes=size, **facts)
 
 
 class _UsersCode:
     """The user's code, loaded on stand-ins for the target's devices."""
 
     def __init__(self, source: Source, target: Target) -> None:
-        self.recorder, self.guard = stand_in_for(target)
+        self.recorder, self.guard = prepare_stand_in()
+        disguise_devices(target)
         self.reads = watch_reads()
         try:
             self.names = _run(source) if source.script else {"build": pickle.loads(source.text)}
@@ -123,7 +141,9 @@ def _arranged(target: Target, slice_mesh: tuple[int, ...]) -> Any:
     )
 
 
-def _lower(user: _UsersCode, mesh: Any, labels: Mapping[str, Label]) -> tuple[Any, float]:
+@contextlib.contextmanager
+def _traced(user: _UsersCode, mesh: Any, labels: Mapping[str, Label]) -> Iterator[tuple[Any, float]]:
+    """The step and its tokens, with its mesh set."""
     values = {name: user.choices.get(name, {}).get(label, label) for name, label in labels.items()}
     with jax.set_mesh(mesh):
         built = user.build(mesh, **values)
@@ -135,10 +155,10 @@ def _lower(user: _UsersCode, mesh: Any, labels: Mapping[str, Label]) -> tuple[An
     meshes = (getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in jax.tree.leaves(args))
     with jax.set_mesh(next((m for m in meshes if isinstance(m, jax.sharding.Mesh)), mesh)):
         jitted: Any = step if hasattr(step, "trace") else jax.jit(step)
-        return jitted.trace(*args).lower()._lowering, float(tokens)
+        yield jitted.trace(*args), float(tokens)
 
 
-def _one_line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     line = " ".join(str(error).split())
     return (
         line
@@ -150,5 +170,5 @@ def _one_line(error: BaseException) -> str:
 def _located(error: BaseException, file: str | None) -> str:
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     place = f" at line {own[-1].lineno}" if own else ""
-    cause = _one_line(error) or (own[-1].line if own else "")
+    cause = one_line(error) or (own[-1].line if own else "")
     return f"{type(error).__name__}{place}: {cause}".removesuffix(": ")

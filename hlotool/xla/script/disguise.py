@@ -19,6 +19,7 @@ _FIXED_SETTINGS = {"jax_num_cpu_devices", "jax_platforms", "jax_platform_name"}
 
 
 def disguise_devices(target: Target) -> None:
+    type(jax.config).update(jax.config, "jax_num_cpu_devices", target.devices)  # a fork has its parent's
     backend = xla_bridge.get_backend("cpu")
     places = dict(zip(backend.devices(), target.places(), strict=True))
     _describe("platform", places, lambda device: "tpu")
@@ -29,6 +30,10 @@ def disguise_devices(target: Target) -> None:
     _describe("slice_index", places, lambda device: places[device].slice_index)
     _describe("memory_stats", places, lambda device: _memory_stats)
     xla_bridge._backends["tpu"] = backend
+
+
+def disguise_settings() -> None:
+    """The part that starts no backend, and so may come before a fork."""
     jax.default_backend = lambda: "tpu"
     # One process holds all the devices. The real function would look for a cluster over the network.
     jax.distributed.initialize = lambda *args, **kwargs: None

@@ -60,6 +60,7 @@ class Recording:
 class Recorder:
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
+        self.expected: list[str] = []  # what another run of the script jitted in all, which ends the wait
         self._jitted_names: set[str] = set()
         self._computations: dict[Any, Any] = {}
         self._real_bytes = 0
@@ -134,6 +135,7 @@ class Recorder:
     def _count_repeat(self) -> None:
         self._repeats += 1
         waited = time.monotonic() - self._last_news > _PATIENCE_SECONDS
+        waited |= self.expected == [recording.name for recording in self.recordings]
         if self._repeats >= (_FEWEST_REPEATS if waited else _MOST_REPEATS):
             raise StopScript(f"it had made {self._repeats} calls in a row that jitted nothing new")
 

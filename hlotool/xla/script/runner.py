@@ -18,9 +18,10 @@ from jax._src import source_info_util
 
 from hlotool.hlo.errors import HloError
 from hlotool.xla.lowering import program_of
+from hlotool.xla.program import Program
 from hlotool.xla.script.capture import Capture, Script
 from hlotool.xla.script.checkpoints import skip_saves
-from hlotool.xla.script.disguise import disguise_devices
+from hlotool.xla.script.disguise import disguise_devices, disguise_settings
 from hlotool.xla.script.placeholder import Placeholder
 from hlotool.xla.script.recorder import Recorder, Recording, StopScript
 from hlotool.xla.target import Target
@@ -31,11 +32,23 @@ _LISTED = 20
 
 
 def run_script(script: Script, arguments: list[str], target: Target, choice: str | None) -> Capture:
-    recorder, guard = stand_in_for(target)
+    recorder, guard = prepare_stand_in()
+    disguise_devices(target)
+    return Capture(run_recorded(script, arguments, target, choice, recorder, guard)[1], tuple(guard.notes))
+
+
+def run_recorded(
+    script: Script,
+    arguments: Sequence[str],
+    target: Target,
+    choice: str | None,
+    recorder: Recorder,
+    guard: ScriptGuard,
+) -> tuple[Recording, Program]:
     try:
         run_as_module("__main__", script, arguments)
     except StopScript as stop:
-        guard.note(f"Stopped the script: {stop}.")
+        guard.end(f"Stopped the script: {stop}.")
     except SystemExit as exit_:
         if exit_.code:
             _explain_failure(exit_, script, guard, target)
@@ -48,23 +61,27 @@ def run_script(script: Script, arguments: list[str], target: Target, choice: str
     program = dataclasses.replace(
         program, compiler_options=program.compiler_options | chosen.compiler_options, values=chosen.values
     )
-    return Capture(program, tuple(guard.notes))
+    return chosen, program
 
 
-def stand_in_for(target: Target) -> tuple[Recorder, ScriptGuard]:
-    """From here on, JAX in this process sees the target's devices, and computes nothing large."""
+def prepare_stand_in() -> tuple[Recorder, ScriptGuard]:
+    """From here on, JAX in this process computes nothing large. `disguise_devices` must follow."""
     source_info_util.register_exclusion("<string>")  # the line that started this process
-    disguise_devices(target)
+    disguise_settings()
     recorder = Recorder()
     recorder.install()
     return recorder, ScriptGuard(recorder.recordings)
 
 
+def enter_script(script: Script, arguments: Sequence[str]) -> None:
+    sys.argv[:] = [script.name, *arguments]
+    sys.path.insert(0, str(Path.cwd() if script.text is None else Path(script.name).resolve().parent))
+
+
 def run_as_module(name: str, script: Script, arguments: Sequence[str]) -> dict[str, Any]:
     """Returns the script's globals."""
     path = Path(script.name).absolute()
-    sys.argv = [script.name, *arguments]
-    sys.path.insert(0, str(Path.cwd() if script.text is None else path.resolve().parent))
+    enter_script(script, arguments)
     exit_at_once, main = os._exit, (os.getpid(), threading.get_ident())
 
     def exit_script(status: int) -> NoReturn:
@@ -91,6 +108,8 @@ class ScriptGuard:
     def __init__(self, recordings: list[Recording]) -> None:
         self.active = True
         self.notes: list[str] = []
+        self.ending = ""  # why the script didn't reach its end
+        self.shared_files: Path | None = None  # lists what other runs of one search made: none of it is real
         self._recordings = recordings
         self._read_after = 0  # how many recordings there were when a placeholder was last read
         self._new_files: list[str] = []
@@ -107,6 +126,10 @@ class ScriptGuard:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def end(self, text: str) -> None:
+        self.ending = text
+        self.note(text)
 
     def _on_read(self, value: Placeholder) -> None:
         if self._new_files and value.size > 1:
@@ -136,10 +159,15 @@ class ScriptGuard:
             return
         if isinstance(name, int) or "__pycache__" in (path := os.fsdecode(name)) or path in self._new_files:
             return
-        if Path(path).is_file() or Path(path).is_dir():
+        entry = b"\0" + os.fsencode(Path(path).absolute()) + b"\0"
+        is_there = Path(path).is_file() or Path(path).is_dir()
+        if is_there and not (self.shared_files and entry in self.shared_files.read_bytes()):
             raise StopScript(f"it was about to replace {path}, and its results aren't real")
-        if not Path(path).exists():
+        if is_there or not Path(path).exists():
             self._new_files.append(path)
+            if self.shared_files and event == "open":
+                with self.shared_files.open("ab") as shared:
+                    shared.write(entry)
 
 
 def _explain_failure(error: BaseException, script: Script, guard: ScriptGuard, target: Target) -> None:
@@ -156,7 +184,7 @@ def _explain_failure(error: BaseException, script: Script, guard: ScriptGuard, t
         raise HloError(error.message, hint=error.hint, source=str(script), line=line)
     cause = f"{type(error).__name__}: {str(error).strip()[:1000]}".removesuffix(": ")
     if guard.read_latest_results and not _raised_inside_jit(error):
-        guard.note(f"The script then failed at line {line}: {cause.splitlines()[0]}")
+        guard.end(f"The script then failed at line {line}: {cause.splitlines()[0]}")
         return
     raise HloError(
         f"the script failed: {cause}",
@@ -164,7 +192,7 @@ def _explain_failure(error: BaseException, script: Script, guard: ScriptGuard, t
         line=line,
         hint=f"It ran with {target.devices} {target.chip} devices, which --topology and --chip change. "
         "Its own arguments go after `--`.",
-    )
+    ) from error
 
 
 def _raised_inside_jit(error: BaseException) -> bool:

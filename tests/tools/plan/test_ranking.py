@@ -1,14 +1,18 @@
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 from hlotool import HloError
 from hlotool.machine.machine import resolve_machine
-from hlotool.tools.plan import _compile_best
-from hlotool.tools.plan.ranking import notes, rank
+from hlotool.tools.plan.goal import Goal
+from hlotool.tools.plan.notes import notes
+from hlotool.tools.plan.ranking import rank
 from hlotool.tools.plan.results import Figures, Trial
+from hlotool.tools.plan.rounds import compile_best
 from hlotool.tools.plan.search import _failure
 from hlotool.tools.plan.space import Candidate
 
 MACHINE = resolve_machine(None, chip="v5e", topology="2x2")  # 16 GiB
+GOAL = Goal({"": MACHINE})
 
 
 def trial(mxu, *, tokens=100, waits=None, gib=1, flops=1, stage="partitioned", replicated=0):
@@ -19,6 +23,7 @@ def trial(mxu, *, tokens=100, waits=None, gib=1, flops=1, stage="partitioned", r
         step_seconds=step,
         step_seconds_range=(step / 1.1, step * 1.1),
         peak_hbm_bytes=gib << 30,
+        peak_hbm_bytes_range=(int(gib / 1.1 * 2**30), int(gib * 1.1 * 2**30)),
         matmul_flops=flops * tokens,
         breakdown={"mxu": mxu, "ici": step - mxu},
         waits=waits or {},
@@ -32,7 +37,7 @@ def numbered(trials):
 
 
 def ranking(*trials, compiled=None):
-    return rank(numbered(trials), trials, compiled or {}, MACHINE)
+    return rank(numbered(trials), trials, compiled or {}, GOAL)
 
 
 def order(entries):
@@ -67,8 +72,8 @@ def test_ties_are_those_within_the_error():
 def test_what_does_not_fit_is_dropped_and_a_near_miss_is_noted():
     ranked, dropped = ranking(trial(2), trial(1, gib=17), trial(0.5, gib=40))
     assert (order(ranked), order(dropped)) == ([0], [1, 2])
-    assert dropped[0].reason == "needs 17.0 GiB of HBM, and has 16.0"
-    assert any(note.startswith("a=4 n=1 would be faster") for note in notes(ranked, dropped, MACHINE))
+    assert dropped[0].reason == "needs 17.0 GiB of HBM, and has 15.8 GiB"
+    assert any(note.startswith("a=4 n=1 would be better") for note in notes(ranked, dropped, GOAL))
 
 
 def test_compiling_reorders_the_best_and_replaces_one_that_is_too_large():
@@ -81,12 +86,12 @@ def test_compiling_reorders_the_best_and_replaces_one_that_is_too_large():
     ]
 
     class Search:
-        machine, log = MACHINE, staticmethod(print)
+        goal, reporter = GOAL, SimpleNamespace(log=print)
 
         def run(self, candidates, stage, timeout):
             return [outcomes[candidate.choices["n"]] for candidate in candidates]
 
-    compiled = _compile_best(Search(), numbered(trials), trials, 3, None)
+    compiled = compile_best(Search(), numbered(trials), trials, 3, None)
     ranked, dropped = ranking(*trials, compiled=compiled)
     assert (order(ranked), order(dropped)) == ([3, 1, 2, 4], [0])
     assert ranked[2].reason.endswith("not compiled: stopped after 1 s")

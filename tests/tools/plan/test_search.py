@@ -60,7 +60,9 @@ def calls_since(script):
 def test_every_way_to_lose_is_survived_and_explained(script, monkeypatch, cli):
     trace = StepTracer.trace
     monkeypatch.setattr(
-        StepTracer, "trace", lambda *args: trace(*args[:-1], 0.3 if args[3]["fate"] == "hang" else args[-1])
+        StepTracer,
+        "trace",
+        lambda *args: trace(*args[:-1], 0.3 if args[1].choices["fate"] == "hang" else args[-1]),
     )
     options = ["--chip", "v5e", "--topology", "2x2", "-j1", "--axis", "rows=4"]
     fates = "fate=refuse,bug,wrong,hang,crash,huge,fine"
@@ -76,7 +78,7 @@ def test_every_way_to_lose_is_survived_and_explained(script, monkeypatch, cli):
     assert lost["wrong"][1].startswith("`build` returned something else")
     assert lost["hang"][0] == "timed-out"
     assert lost["crash"][1].startswith("crashed while building the step")
-    assert lost["huge"] == ("too-large", "needs 24.0 GiB of HBM, and has 16.0")  # 8 in and 16 out
+    assert lost["huge"] == ("too-large", "needs 24.0 GiB of HBM, and has 15.8 GiB")  # 8 in and 16 out
     assert "[7/7] rows=4 fate=fine" in result.stderr
 
     calls_since(script)
@@ -151,7 +153,7 @@ def test_the_best_is_compiled(script):
 def test_a_script_that_trains_when_loaded_cannot_overwrite_its_checkpoint(tmp_path, cli):
     (tmp_path / "weights.npy").write_text("precious")
     (tmp_path / "train.py").write_text(
-        "import jax, numpy\n"
+        "import jax, numpy; AXES = ['a']; build = None\n"
         "weights = jax.jit(lambda: jax.numpy.ones((9999, 9999)))()\n"
         f"numpy.save({str(tmp_path / 'weights.npy')!r}, weights)\n"
     )

@@ -10,7 +10,7 @@ from hlotool.xla.planning.source import Menu, read_axes, read_choices
 
 def layouts(axes, max_axes=None, choices=None, chip="v5p", topology="4x4x4", slices=1):
     machine = resolve_machine(None, chip=chip, topology=topology, slices=slices)
-    return candidates(machine, read_axes(axes), choices or {}, max_axes)
+    return candidates({"": machine}, read_axes(axes), choices or {}, max_axes)
 
 
 def test_every_division_is_tried_once_with_every_choice():
