@@ -16,9 +16,11 @@ from hlotool.passes.fusion.prices import Prices
 from hlotool.passes.fusion.rules import MATMULS
 from hlotool.rewrite.base import PassContext
 
+_MOST_INSTRUCTIONS = 2048  # Threefry takes 200 for each draw, and its counters must never be written out
+
 
 def run(module: Module, context: PassContext) -> list[str]:
-    XlaFusion(cleanup=False).run(module, context)
+    XlaFusion(cleanup=False, max_instructions=_MOST_INSTRUCTIONS).run(module, context)
     return []
 
 

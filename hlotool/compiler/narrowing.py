@@ -9,8 +9,8 @@ Evidence: the types of matmuls' operands, and of the gathers before them, in com
 from __future__ import annotations
 
 from hlotool.analysis.effects import main_computations
+from hlotool.compiler.tiles import as_declared, retyped
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
-from hlotool.passes.cleanup.layouts import is_laid_out
 from hlotool.rewrite.base import PassContext
 
 _Value = tuple[Instruction, int | None]
@@ -23,7 +23,7 @@ _WRITES = (_MOVES - _PASSES_ON) | opcodes.ELEMENTWISE | {"convolution", "dot", "
 
 
 def run(module: Module, context: PassContext) -> list[str]:
-    if is_laid_out(module) or not (count := _narrow(module)):
+    if not (count := _narrow(module)):
         return []
     return [
         f"{count} f32 arrays that only default-precision matmuls read are taken to be stored and sent as "
@@ -112,12 +112,14 @@ def _retype(instruction: Instruction, rounded: set[_Value]) -> int:
     elif opcode == "tuple":
         instruction.shape = Shape.tuple_of(operand.shape for operand in operands)
     elif opcode in _PASSES_ON:
-        instruction.shape = operands[0].shape if shape.is_tuple else shape.with_dtype(operands[0].shape.dtype)
+        instruction.shape = operands[0].shape if shape.is_tuple else retyped(shape, operands[0].shape.dtype)
     elif opcode in _WRITES or opcodes.synchronous(opcode) in _SENDS:
         if opcode.removesuffix("-start") in _SENDS:
             builder = Builder(instruction.computation, like=instruction)
-            instruction.set_operand(0, builder.convert(operands[0], "bf16"))
-        elements = [e.with_dtype("bf16") if n in parts else e for n, e in enumerate(shape.elements)]
-        instruction.shape = Shape.tuple_of(elements) if shape.is_tuple else shape.with_dtype("bf16")
+            narrow = builder.convert(operands[0], "bf16")
+            narrow.shape = as_declared(narrow.shape)
+            instruction.set_operand(0, narrow)
+        elements = [retyped(e, "bf16") if n in parts else e for n, e in enumerate(shape.elements)]
+        instruction.shape = Shape.tuple_of(elements) if shape.is_tuple else retyped(shape, "bf16")
         return len(parts)
     return 0

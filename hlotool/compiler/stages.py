@@ -14,6 +14,7 @@ from hlotool.compiler import (
     combining,
     copies,
     fusion,
+    layouts,
     loop_motion,
     narrowing,
     offloading,
@@ -22,6 +23,8 @@ from hlotool.compiler import (
     pipelining,
     rematerialization,
     scheduling,
+    simplifications,
+    vmem,
     whole_reductions,
     windowed_einsum,
 )
@@ -30,6 +33,7 @@ from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module, opcodes
 from hlotool.hlo.stages import other_backend
+from hlotool.passes.cleanup.layouts import is_laid_out
 from hlotool.rewrite.base import PassContext
 
 
@@ -38,6 +42,8 @@ class Stage:
     run: Callable[[Module, PassContext], list[str]]
     after_opt: bool = False
     """Whether it is still to come for a module that hlotool scheduled, since no rewrite may do it."""
+    before_layouts: bool = False
+    """Whether a module that the TPU compiler has laid out is past it."""
 
 
 # `partitioning` and `other_backends` come before them all, and make new modules. `opt` needs only the first.
@@ -50,12 +56,15 @@ STAGES = (
     Stage(whole_reductions.run, after_opt=True),
     Stage(combining.run),
     Stage(offloading.run),
+    Stage(simplifications.run, after_opt=True),
+    Stage(layouts.run, after_opt=True, before_layouts=True),
     Stage(fusion.run),
-    Stage(narrowing.run, after_opt=True),
+    Stage(narrowing.run, after_opt=True, before_layouts=True),
     Stage(pipelining.run),
     Stage(copies.run, after_opt=True),
     Stage(scheduling.run),
     Stage(rematerialization.run, after_opt=True),
+    Stage(vmem.run, after_opt=True, before_layouts=True),
 )
 
 _NOT_COMPILED = (
@@ -86,6 +95,8 @@ def predict(module: Module, cost: CostModel, *, as_is: bool = False) -> tuple[Mo
         stages.append(Stage(scheduling.run))
         assumed.append(f"The module was scheduled again, for {mode} collectives.")
 
+    if any(stage.before_layouts for stage in stages) and is_laid_out(result):
+        stages = [stage for stage in stages if not stage.before_layouts]
     if stages and result is module:
         result = module.copy()
     context = PassContext(cost).quiet()

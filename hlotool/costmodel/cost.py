@@ -60,10 +60,6 @@ class OpCost:
     mxu_seconds: float = 0.0
     vpu_seconds: float = 0.0
     hbm_seconds: float = 0.0
-    prefetchable_seconds: float = 0.0
-    """What it would save if operands that fit in spare VMEM were fetched ahead."""
-    prefetched: OpCost | None = None
-    """The same op with whole operands held in spare VMEM, where that could save reading them again."""
     is_kernel: bool = False
 
     transfer: Transfer | None = None

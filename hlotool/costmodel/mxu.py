@@ -17,6 +17,7 @@ from hlotool.machine.machine import Machine
 _F32_PASSES = {"default": 1, "high": 3, "highest": 6}
 _PASSES_OF_WIDE_TYPES = {"f16": 1, "f64": 24, "c64": 4, "c128": 96, "s16": 4, "u16": 4}
 _PASSES_OF_WIDE_INTEGERS = 10
+_MOST_PACKED_FEATURES = 16  # the sublanes of a register. With so few, the compiler packs the taps together
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class Matmul:
     """How often the batch as a whole goes through each operand."""
     staging_bytes: float = 0
     """HBM traffic before and after it, which overlaps nothing."""
+    taps: float = 1
+    """The parts of k that each take a pass of their own through the array."""
 
     @property
     def flops(self) -> float:
@@ -95,6 +98,7 @@ def _convolution(convolution: Instruction, lhs: Shape, rhs: Shape, result: Shape
     )
     batch, m, n, k = groups, outputs["b"], kernel["o"] // groups, float(kernel["i"])
     letters = {"b": "m", "o": "n", "i": "k"}
+    sliding = 1.0
     for label, window in zip(labels.spatial, attributes.window(convolution), strict=False):
         size, count = inputs[label], outputs[label]
         taps = _taps(window, size, count)
@@ -105,11 +109,16 @@ def _convolution(convolution: Instruction, lhs: Shape, rhs: Shape, result: Shape
         else:
             letters[label] = "k" if count == 1 else "m"
             m, k = m * count, k * taps / max(count, 1)
+            if window.size < count and taps:
+                sliding *= taps / count
     left, right, out = (
         "".join(feature if label == "f" else letters.get(label, "m") for label in side)
         for side, feature in [(labels.lhs, "k"), (labels.rhs, "k"), (labels.output, "n")]
     )
-    return Matmul(batch, m, n, k, lhs.dtype, rhs.dtype, _precision(convolution), (left, right, out))
+    # Each tap of a sliding window reads the input at another offset, so it is a matmul of its own.
+    passes = sliding if kernel["i"] > _MOST_PACKED_FEATURES and groups == 1 else 1
+    precision = _precision(convolution)
+    return Matmul(batch, m, n, k, lhs.dtype, rhs.dtype, precision, (left, right, out), taps=passes)
 
 
 @lru_cache(maxsize=4096)
@@ -160,8 +169,8 @@ def mxu_seconds(matmul: Matmul, machine: Machine, *, may_swap: bool = True) -> f
     The compiler holds whichever wastes less. A kernel's author has chosen already.
     """
     chip = machine.chip
-    side, k, batch = chip.mxu_side, math.ceil(matmul.k), matmul.batch
-    if may_swap and batch > 1 and 0 < k * matmul.n < side:
+    side, k, batch = chip.mxu_side, math.ceil(round(matmul.k / matmul.taps, 6)), matmul.batch * matmul.taps
+    if may_swap and matmul.batch > 1 and 0 < k * matmul.n < side:
         # Depthwise: the groups lie along the array's diagonal rather than each taking all of it.
         batch = max(batch / side * k * matmul.n, 1)
     held = round_up(matmul.m, SUBLANES) * round_up(matmul.n, side)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from hlotool.costmodel import layouts, pipeline
@@ -52,7 +51,7 @@ class TensorCore:
         if not work.accesses:
             return OpCost(unmodelled=work.unmodelled) if work.unmodelled else FREE
         if work.matmuls and work.matmuls[0].flops:
-            return self._with_operands_held(self._matmul(work, window), work)
+            return self._matmul(work, window)
         chip, vector = self._chip, VectorWork()
         for part in work.vector.values():
             vector.add(part)
@@ -70,33 +69,8 @@ class TensorCore:
             vmem_bytes=2 * _REGISTER_BYTES * len(work.accesses),
             vpu_seconds=stream.vector_seconds,
             hbm_seconds=min(self._hbm_bytes(work.accesses) / self._machine.hbm_rate, seconds),
-            prefetchable_seconds=self._prefetchable(work.accesses, memory - stream.vector_seconds),
             unmodelled=work.unmodelled,
         )
-
-    def _with_operands_held(self, streamed: OpCost, work: Work) -> OpCost:
-        """Adds the other way to run a matmul that isn't placed yet: with operands whole in spare VMEM."""
-        if streamed.hbm_bytes <= self._hbm_bytes(work.accesses):
-            return streamed
-        room, held = self._machine.spare_vmem_bytes, []
-        for access in sorted(work.accesses, key=lambda access: access.size):
-            is_placed = layouts.has_tiles(access.shape) or access.shape.memory_space != layouts.HBM
-            if access.side in ("lhs", "rhs") and access.size <= room and not is_placed:
-                room -= int(access.size)
-                held.append(access)
-        if not held:
-            return streamed
-        rest = self._matmul(replace(work, accesses=[a for a in work.accesses if a not in held]), None)
-        size = self._hbm_bytes(held)
-        load = size / self._machine.hbm_rate
-        prefetched = replace(
-            rest,
-            seconds=rest.seconds + load,
-            hbm_bytes=rest.hbm_bytes + size,
-            hbm_seconds=rest.hbm_seconds + load,
-            prefetchable_seconds=load,
-        )
-        return replace(streamed, prefetched=prefetched)
 
     def _matmul(self, work: Work, window: dict[str, Any] | None) -> OpCost:
         machine, chip, main = self._machine, self._chip, work.matmuls[0]
@@ -125,7 +99,6 @@ class TensorCore:
         hbm_bytes = staging + sum(self._hbm_bytes(accesses) * times for accesses, times in reads)
         seconds = chip.op_seconds + run.seconds + staging / machine.hbm_rate
         loads = {"mxu": streamed.mxu_seconds, "hbm": run.memory_seconds, "vpu": run.vector_seconds}
-        compute = overlapped(streamed.mxu_seconds, run.vector_seconds, chip.vector_overlap_loss)
         return OpCost(
             seconds,
             max(loads, key=loads.__getitem__),
@@ -137,7 +110,6 @@ class TensorCore:
             mxu_seconds=streamed.mxu_seconds,
             vpu_seconds=run.vector_seconds,
             hbm_seconds=hbm_bytes / machine.hbm_rate,
-            prefetchable_seconds=self._prefetchable(work.accesses, run.memory_seconds - compute),
             unmodelled=work.unmodelled,
         )
 
@@ -193,14 +165,6 @@ class TensorCore:
 
     def _hbm_bytes(self, accesses: Sequence[Access]) -> float:
         return sum(access.size for access in accesses if self.space(access.shape) == layouts.HBM)
-
-    def _prefetchable(self, accesses: Sequence[Access], memory_bound_seconds: float) -> float:
-        """For a module that the compiler hasn't placed yet. It keeps only whole values in VMEM."""
-        room = spare = self._machine.spare_vmem_bytes
-        for access in accesses:
-            if access.size <= room and not layouts.has_tiles(access.shape) and access.side != "out":
-                room -= int(access.size)
-        return max(min((spare - room) / self._machine.hbm_rate, memory_bound_seconds), 0.0)
 
 
 def _recorded_run(streamed: StreamedMatmul, work: Work, window: dict[str, Any] | None) -> TiledRun | None:

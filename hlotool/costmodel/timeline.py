@@ -65,8 +65,6 @@ class _Run:
         self._flights: dict[Flight, OpCost] = {}
         self._started: dict[object, Flight] = {}
         self._chains: dict[Instruction | None, object] = {}
-        self._prefetched_seconds = 0.0
-        self._most_prefetched = machine.spare_vmem_bytes / machine.hbm_rate
 
     def play(self, trips: Control, play_callee: Callable[[Computation], Timeline]) -> Timeline:
         timeline = self._timeline
@@ -88,9 +86,6 @@ class _Run:
         return timeline
 
     def _op(self, instruction: Instruction, cost: OpCost) -> None:
-        # The compiler prefetches only behind other work, which a program's first op doesn't have.
-        if cost.prefetched and not cost.transfer and not cost.phase and self._follows_other_work():
-            cost = min(cost.prefetched, cost, key=lambda way: way.core_seconds - self._saving(way))
         if cost.assumptions or cost.unmodelled:
             self._timeline.notes.append((instruction, cost))
         self._timeline.hbm_seconds += cost.hbm_bytes / self._machine.hbm_rate
@@ -106,20 +101,9 @@ class _Run:
             if flight:
                 self._wait(flight)
 
-    def _follows_other_work(self) -> bool:
-        computation = self._timeline.computation
-        return self._engines.now > 0 or computation is not computation.module.entry
-
-    def _saving(self, cost: OpCost) -> float:
-        return min(cost.prefetchable_seconds, self._prefetched_seconds)
-
     def _compute(self, instruction: Instruction, cost: OpCost) -> None:
         engines, start = self._engines, self._engines.now
-        saved = self._saving(cost)
-        spare = engines.run(
-            cost.core_seconds - saved, cost.hbm_seconds - saved, drives=not cost.is_kernel, chain=cost.chain
-        )
-        self._prefetched_seconds = min(self._prefetched_seconds - saved + spare, self._most_prefetched)
+        engines.run(cost.core_seconds, cost.hbm_seconds, drives=not cost.is_kernel, chain=cost.chain)
         self._timeline.spans.append(Span(instruction, "tensorcore", start, engines.now - start, cost))
 
     def _issue(self, instruction: Instruction, cost: OpCost) -> None:
@@ -146,7 +130,6 @@ class _Run:
             self._timeline.spans.append(
                 Span(flight.instruction, "wait", start, waited, self._flights[flight])
             )
-            self._prefetched_seconds = min(self._prefetched_seconds + waited, self._most_prefetched)
 
     def _control(
         self, instruction: Instruction, bodies: list[Timeline], trips_of: Control, chosen: Choices

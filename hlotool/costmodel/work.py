@@ -112,7 +112,7 @@ def _find_matmuls(nodes: list[Node], work: Work) -> None:
     found = []
     for node in nodes:
         if node.opcode in opcodes.MATMUL:
-            lhs, rhs = (_narrowest(operand) for operand in node.operands[:2])
+            lhs, rhs = (operand.shape for operand in node.operands[:2])
             matmul = matmul_of(node.instruction, lhs, rhs, node.shape)
             if node.opcode == "ragged-dot":
                 matmul = ragged.grouped(matmul, node, work.vector.setdefault("", VectorWork()))
@@ -129,13 +129,6 @@ def _find_matmuls(nodes: list[Node], work: Work) -> None:
         if node.sides:
             for operand in node.operands:
                 operand.sides |= node.sides
-
-
-def _narrowest(operand: Node) -> Shape:
-    """The compiler feeds the MXU a narrow integer that the program only widened for the matmul."""
-    if operand.opcode == "convert" and operand.shape.dtype == "s32":
-        return operand.operands[0].shape
-    return operand.shape
 
 
 def _count_vector_work(node: Node, work: Work) -> None:

@@ -53,6 +53,7 @@ class Chip:
 
     core_vmem_bytes: int
     default_vmem_limit_bytes: int
+    cmem_bytes: int
     cmem_bandwidth: float
     hbm_bytes: int
     reserved_hbm_bytes: int
@@ -112,6 +113,7 @@ _TYPES = {field.name: str(field.type) for field in fields(Chip)}
 _MAY_BE_ZERO = (
     "_seconds",
     "cmem_bandwidth",
+    "cmem_bytes",
     "die_to_die_bandwidth",
     "dollars_per_hour",
     "overlap_loss",

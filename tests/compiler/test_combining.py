@@ -22,7 +22,8 @@ def sums(*sizes, reducers=(), chained=(), flags=None):
     lines.append(f"ROOT all = ({shapes}) tuple({', '.join(f'r{n}' for n in range(len(sizes)))})")
     result = hlotool.estimate(module_of("\n".join(lines), devices=4), chip="v5p", flags=flags)
     verify(result.module)
-    return sorted(op.cost.transfer.size_bytes / MIB for op in result.ops if op.cost.transfer)
+    transfers = [op.cost.transfer for op in result.ops if op.cost.transfer]
+    return sorted(transfer.size_bytes / MIB for transfer in transfers if transfer.is_network)
 
 
 @pytest.mark.parametrize(

@@ -89,30 +89,6 @@ def test_the_compilers_own_estimate_is_not_used(faults):
     assert seconds(hlotool.parse(text)) == seconds(hlotool.parse(text.replace('"271238"', '"1"')))
 
 
-def test_the_limit_trades_tiles_against_prefetch():
-    module = scheduled(
-        "a = bf16[4096,4096] parameter(0)",
-        "x = bf16[8,4096] parameter(1)",
-        "w = bf16[4096,4096] parameter(2)",
-        f"busy = bf16[4096,4096] dot(a, a), {CONTRACT}",
-        f"thin = bf16[8,4096] dot(x, w), {CONTRACT}",
-    )
-    roomy, tight = (
-        hlotool.estimate(module, chip="v5e", vmem_limit=limit).ops[1] for limit in ("32MiB", "128MiB")
-    )
-    assert tight.seconds > 32 * 2**20 / 819e9 > 2 * roomy.seconds
-
-
-def test_an_operand_held_in_spare_vmem_is_read_once():
-    module = scheduled(
-        "a = bf16[4096,4096] parameter(0)",
-        f"first = bf16[4096,4096] dot(a, a), {CONTRACT}",
-        f"second = bf16[4096,4096] dot(first, a), {CONTRACT}",
-    )
-    first, second = hlotool.estimate(module, chip="v5e").ops
-    assert first.cost.hbm_bytes > second.cost.hbm_bytes == 3 * 4096 * 4096 * 2
-
-
 def prefetching(neighbour):
     return scheduled(
         "w = bf16[4096,4096]{1,0:T(8,128)(2,1)} parameter(0)",

@@ -5,7 +5,9 @@ from __future__ import annotations
 from enum import IntEnum
 
 from hlotool.analysis.effects import touches_host
+from hlotool.costmodel.layouts import LANES, has_tiles
 from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo.attributes import slice_bounds
 from hlotool.hlo.shape import dtype_bits, is_float
 
 
@@ -34,6 +36,9 @@ class Weight(IntEnum):
 HEAVIEST_PRODUCER = {Read.ALIGNED: Weight.ANCHOR, Read.SHUFFLED: Weight.COSTLY, Read.REPEATED: Weight.CHEAP}
 
 MATMULS = frozenset({"convolution", "dot", "reduce-window"})  # the TPU compiler fuses all three alike
+
+_MOST_PARTS = 8
+_LEAST_SHIFTED_BYTES = 1 << 20
 
 _WEIGHTS = {
     **dict.fromkeys(opcodes.ELEMENTWISE | {"concatenate", "pad", "reverse"}, Weight.CHEAP),
@@ -66,11 +71,26 @@ def weight(instruction: Instruction) -> Weight | None:
         return None
     if shape.dynamic or any(x.shape.dynamic or x.shape.is_tuple for x in instruction.operands):
         return None
-    if touches_host(instruction) or instruction.mentions("_xla_compute_type"):
+    if touches_host(instruction) or instruction.mentions("_xla_compute_type") or crosses_lanes(instruction):
         return None
     if opcode == "convert" and dtype_bits(shape.dtype) >= dtype_bits(instruction.operands[0].shape.dtype):
         return Weight.FREE
     return Weight.COSTLY if opcode in ("divide", "remainder") and is_float(shape.dtype) else found
+
+
+def crosses_lanes(instruction: Instruction) -> bool:
+    """Whether it moves data from lane to lane, which no fusion does on its way. It takes layouts to tell."""
+    if instruction.opcode not in ("copy", "slice") or not has_tiles(instruction.shape):
+        return False
+    source = instruction.operands[0]
+    lanes = source.shape.minor_to_major[0]
+    if instruction.opcode == "copy":
+        return instruction.shape.minor_to_major[0] != lanes
+    # The parts of a row are cut in one go, so one that starts within a tile takes the others along.
+    parts = [user for user in source.users[:_MOST_PARTS] if user.opcode == "slice"]
+    return source.shape.size_bytes >= _LEAST_SHIFTED_BYTES and any(
+        slice_bounds(part)[lanes][0] % LANES for part in parts
+    )
 
 
 def read(user: Instruction, position: int) -> Read:

@@ -55,4 +55,4 @@ def _in_fp8(op: OpEstimate, core: TensorCore, study: Study) -> OpCost | None:
     if seconds >= cost.core_seconds:
         return None
     hbm_seconds = min(then.hbm_seconds + quantising, seconds)
-    return replace(cost, seconds=seconds, hbm_seconds=hbm_seconds, prefetchable_seconds=0)
+    return replace(cost, seconds=seconds, hbm_seconds=hbm_seconds)

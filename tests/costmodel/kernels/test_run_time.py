@@ -146,7 +146,7 @@ def test_experts_work_on_the_rows_that_routing_fills():
 
     estimate = estimate_on_four(layer, [P("x")] * 3, (4096, 128), (16, 128, 128), (16,))
     assert estimate.matmul_flops == 2 * 2 * 1024 * 128 * 128
-    sent = [op.cost.transfer for op in estimate.ops if op.cost.transfer]
+    sent = [op.cost.transfer for op in estimate.ops if op.cost.transfer and op.cost.transfer.is_network]
     assert len(sent) == 2
     assert sent[0].seconds == sent[1].seconds
 

@@ -1,0 +1,95 @@
+"""Rewrites ops into the cheaper ones that the TPU compiler runs in their place.
+
+Evidence: in the compiled steps a dot that isn't a product of matrices is a `multiply`, with a `reduce` if it
+sums, and a quantized matmul reads its 8-bit operands. XLA's `scatter_expander.cc` makes the update.
+"""
+
+from __future__ import annotations
+
+import math
+
+from hlotool.hlo import Builder, Instruction, Module, Shape
+from hlotool.hlo.attributes import dot_dimensions
+from hlotool.hlo.shape import is_float
+from hlotool.passes.cleanup.dead_code import remove_dead_code
+from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.replacing import replace_each
+
+
+def run(module: Module, context: PassContext) -> list[str]:
+    matmuls = module.find("dot", "convolution", "ragged-dot")
+    changed = sum(map(_read_narrow_integers, matmuls))
+    for computation in dict.fromkeys(op.computation for op in (*matmuls, *module.find("scatter"))):
+        changed += replace_each(
+            computation, lambda op: _RULES[op.opcode](op) if op.opcode in _RULES else None
+        )
+    if changed:
+        remove_dead_code(module)
+    return []
+
+
+def _read_narrow_integers(matmul: Instruction) -> bool:
+    """The MXU takes an integer that the program only widened for it as it was."""
+    widened = [x for x in matmul.operands[:2] if x.opcode == "convert" and x.shape.dtype == "s32"]
+    if widened:
+        matmul.set_operands([x.operands[0] if x in widened else x for x in matmul.operands])
+    return bool(widened)
+
+
+def _as_product(dot: Instruction) -> Instruction | None:
+    """A dot that sums nothing, or whose operands are both vectors."""
+    lhs, rhs, *others = dot.operands
+    dims = dot_dimensions(dot)
+    summed = [lhs.shape.dims[d] for d in dims.lhs_contracting]
+    rank, batch = dot.shape.rank, len(dims.lhs_batch)
+    if others or dot.shape.dynamic or (math.prod(summed) > 1 and math.prod(dot.shape.dims[batch:]) > 1):
+        return None
+    builder = Builder(dot.computation, like=dot)
+    dtype = "f32" if summed and is_float(dot.shape.dtype) else dot.shape.dtype
+    whole = Shape(dtype, (*dot.shape.dims, *summed))
+    middle, sums = batch + len(dims.lhs_free), range(rank, whole.rank)
+
+    def spread(x: Instruction, order: tuple[int, ...], places: list[int]) -> Instruction:
+        x = builder.convert(x, dtype)
+        if list(order) != sorted(order):
+            x = builder.op("transpose", x, dimensions=order)
+        return x if len(places) == whole.rank else builder.op("broadcast", x, shape=whole, dimensions=places)
+
+    left = spread(lhs, dims.lhs_batch + dims.lhs_free + dims.lhs_contracting, [*range(middle), *sums])
+    places = [*range(batch), *range(middle, whole.rank)]
+    right = spread(rhs, dims.rhs_batch + dims.rhs_free + dims.rhs_contracting, places)
+    result = builder.op("multiply", left, right)
+    if summed:
+        adder = Builder(dot.computation.module.add_computation("sum"))
+        adder.computation.root = adder.op("add", adder.parameter(Shape(dtype)), adder.parameter(Shape(dtype)))
+        zero = builder.constant(0, dtype)
+        result = builder.op("reduce", result, zero, dimensions=sums, to_apply=adder.computation)
+    return builder.convert(result, dot.shape.dtype)
+
+
+def _as_update(scatter: Instruction) -> Instruction | None:
+    """A scatter at one place, which sets the elements there or combines them by one op."""
+    if len(scatter.operands) != 3:
+        return None
+    target, indices, update = scatter.operands
+    indexed, combine = scatter.ints("scatter_dims_to_operand_dims"), scatter.callee("to_apply").root
+    sets = combine.opcode == "parameter"
+    is_plain = sets or combine.operands == combine.computation.parameters
+    if indices.shape.element_count != len(indexed) or not is_plain or target.shape.dynamic:
+        return None
+    builder = Builder(scatter.computation, like=scatter)
+    absent = scatter.ints("inserted_window_dims") + scatter.ints("input_batching_dims")
+    window = (update.shape.dims[d] for d in scatter.ints("update_window_dims"))
+    sizes = [1 if d in absent else next(window) for d in range(target.shape.rank)]
+    offsets = [builder.constant(0, indices.shape.dtype)] * target.shape.rank
+    vector = builder.reshape(indices, [len(indexed)])
+    for n, dimension in enumerate(indexed):
+        offsets[dimension] = builder.reshape(builder.slice(vector, 0, n, n + 1), ())
+    part = builder.reshape(update, sizes)
+    if not sets:
+        old = builder.op("dynamic-slice", target, *offsets, dynamic_slice_sizes=sizes)
+        part = builder.op(combine.opcode, old, part, shape=part.shape, **combine.attrs)
+    return builder.op("dynamic-update-slice", target, part, *offsets)
+
+
+_RULES = {"dot": _as_product, "scatter": _as_update}
