@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from hlotool.costmodel import confidence
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory import MemoryProfile, peak_memory
 from hlotool.costmodel.timeline import Timeline
@@ -18,7 +19,6 @@ _BUFFERS_LISTED = 20
 # The shares by which the compiler's temporaries may be less and more than ours: see docs/accuracy.md.
 _COMPILED_TEMPORARIES = (0.05, 0.05)
 _PREDICTED_TEMPORARIES = (0.2, 0.3)
-_UNCOMPILED_ERROR = 0.15  # added for a module whose fusion and schedule are ours, not the compiler's
 
 
 @dataclass(slots=True, eq=False)
@@ -64,8 +64,8 @@ class Estimate:
     ops: tuple[OpEstimate, ...] = field(repr=False)
     assumptions: tuple[str, ...] = field(repr=False)
     unmodelled: tuple[Unmodelled, ...] = field(repr=False)
-    doubtful_seconds: float = field(repr=False)
-    """The part of the step that rests on no measurement."""
+    doubtful_seconds: float = field(default=0.0, repr=False)
+    """Work that we predict and the real compiler may avoid."""
 
     @property
     def chip(self) -> str:
@@ -75,12 +75,16 @@ class Estimate:
     def devices(self) -> int:
         return self.machine.devices
 
+    @cached_property
+    def errors(self) -> confidence.Errors:
+        return confidence.errors_of(self.ops, self.machine, self.step_seconds, self.stage == "compiled")
+
     @property
     def step_seconds_range(self) -> tuple[float, float]:
-        """The chip's error on measured steps. Beyond it, doubtful time may double or halve."""
-        error = self.machine.chip.step_error + (0 if self.stage == "compiled" else _UNCOMPILED_ERROR)
-        low = (self.step_seconds - self.doubtful_seconds / 2) / (1 + error)
-        high = self.step_seconds * (1 + error) + self.doubtful_seconds
+        """Meant to hold nine real runs in ten."""
+        low, high = confidence.likely_range(self.step_seconds, self.errors)
+        low *= 1 - self.doubtful_seconds / (self.step_seconds or 1)
+        high += confidence.hoped_seconds(self.ops, self.machine)
         return min(max(low, self._seconds_at_peak), self.step_seconds), high
 
     @cached_property

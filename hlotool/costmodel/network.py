@@ -31,7 +31,7 @@ ALGORITHMS = {
     "all-reduce": Algorithm(passes=2, hbm_touches=4),
     "all-to-all": Algorithm("exchange", unmeasured="all-to-alls"),
     "collective-broadcast": Algorithm(unmeasured="broadcasts"),
-    "collective-permute": Algorithm("pairs", unmeasured="permutes"),
+    "collective-permute": Algorithm("pairs"),
     "collective-reduce": Algorithm(unmeasured="reductions onto one device"),
     "ragged-all-to-all": Algorithm("exchange", unmeasured="all-to-alls"),
     "reduce-scatter": Algorithm(),

@@ -35,7 +35,7 @@ def summarise(
             assumptions.update(dict.fromkeys(cost.assumptions))
             if cost.unmodelled:
                 unmodelled.append(Unmodelled(name_of(instruction), cost.unmodelled))
-    caveats, doubtful = confidence.caveats(list(ops.values()), machine, timeline.seconds)
+    caveats = confidence.caveats(list(ops.values()), machine, timeline.seconds)
     return Estimate(
         step_seconds=timeline.seconds,
         stage=stages.stage(module),
@@ -45,7 +45,6 @@ def summarise(
         ops=tuple(ops.values()),
         assumptions=(*assumptions, *caveats),
         unmodelled=tuple(dict.fromkeys(unmodelled)),
-        doubtful_seconds=doubtful,
     )
 
 

@@ -65,6 +65,10 @@ def _totals(diff: Diff) -> Parts:
             )
     yield Text()
     yield table
+    delta, error = abs(diff.delta_seconds), diff.delta_error_seconds
+    if delta > _ROUNDING * diff.before.step_seconds:
+        doubt = ": only a run can tell the two apart" if delta <= error else ""
+        yield Text(f"The change in time may be off by {seconds_text(error)}{doubt}.")
     for label, side in (("Before", diff.before), ("After", diff.after)):
         if not side.fits_hbm:
             yield Text(

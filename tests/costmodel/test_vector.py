@@ -81,7 +81,7 @@ def test_a_rough_count_is_said_and_widens_the_range():
     )
     assert any("cholesky is a rough count" in note for note in rough.assumptions)
     assert rough.step_seconds_range[1] > 2 * rough.step_seconds
-    assert plain.step_seconds_range[1] < 1.5 * plain.step_seconds
+    assert plain.step_seconds_range[1] < 1.6 * plain.step_seconds
 
 
 def test_base_two_and_fused_forms_cost_as_their_plain_twins():

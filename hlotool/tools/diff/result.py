@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from hlotool.costmodel.confidence import difference_error
 from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.hlo import opcodes
 from hlotool.hlo.sources import SourceLocation
@@ -79,6 +80,11 @@ class Diff:
         return self.after.step_seconds - self.before.step_seconds
 
     @property
+    def delta_error_seconds(self) -> float:
+        """How far the real difference may be from `delta_seconds`, either way."""
+        return difference_error(self.before.errors, self.after.errors, self.before.step_seconds)
+
+    @property
     def by_family(self) -> dict[str, float]:
         """The delta by what ops do. A collective's is the time for which it is waited for."""
         deltas: dict[str, float] = {}
@@ -110,6 +116,7 @@ class Diff:
             "before": _side(self.before),
             "after": _side(self.after),
             "delta_seconds": self.delta_seconds,
+            "delta_error_seconds": self.delta_error_seconds,
             "by_family": self.by_family,
             "changes": [change.to_dict() for change in self.changes],
             "unchanged_ops": self.unchanged_ops,

@@ -29,7 +29,7 @@ class Alternative:
     dollars_per_step: float | None = None
     scaling_efficiency: float | None = None
     within_error: bool = False
-    """Its time is inside the baseline's likely range, so only a measurement can tell them apart."""
+    """It differs from the baseline by less than that difference's error, so only a run can tell."""
     retimed: bool = False
     """It keeps fusions, layouts or an order that the compiler chose for something else."""
     ranked: bool = True

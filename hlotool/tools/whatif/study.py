@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
+from hlotool.costmodel.confidence import difference_error
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module
 from hlotool.machine.options import ModelOptions
@@ -54,16 +55,16 @@ class Study:
     def timed(self, row: Alternative, seconds: float, result: Estimate, chips: int) -> Alternative:
         chip, base = result.machine.chip, self.base.step_seconds
         price = self._prices.get(chip.name, chip.dollars_per_hour or None)
-        low, high = self.base.step_seconds_range
-        # On one chip the errors of two rows are mostly the same ones. On two chips each has its own.
-        least, most = result.step_seconds_range if chip != self.machine.chip else (seconds, seconds)
+        scale = seconds / result.step_seconds if result.step_seconds else 1
+        errors = {cause: scale * error for cause, error in result.errors.items()}
+        error = difference_error(self.base.errors, errors, base)
         return replace(
             row,
             step_seconds=seconds,
             change=seconds / base - 1 if base else 0.0,
             chips=chips,
             dollars_per_step=None if price is None else price * chips * seconds / _SECONDS_PER_HOUR,
-            within_error=row.axis != "baseline" and least <= high and low <= most,
+            within_error=row.axis != "baseline" and abs(seconds - base) <= error,
         )
 
     def _misfit(self, result: Estimate, peak: int) -> str | None:
