@@ -9,6 +9,7 @@ from hlotool.analysis import counters
 from hlotool.analysis.counters import Counter, Unknown
 from hlotool.analysis.values import COPIES, Value, ValueFlow, local_origin
 from hlotool.hlo import Instruction, Module
+from hlotool.hlo.attributes import frontend_attributes
 from hlotool.hlo.limits import MAX_TRIPS
 
 _Path = tuple[int, ...]
@@ -21,6 +22,20 @@ _MOST_HOPS = 100_000  # computations that call another twice double the path at 
 _MOST_STEPS = 2000  # of arithmetic followed for one loop; a counter takes a handful
 _MOST_DEPTH = 100
 _MOST_OPERATIONS_RUN = 200_000  # a few tenths of a second
+_PEELED = "hlotool_peeled_trips"
+
+
+def peeled_trips(loop: Instruction) -> int:
+    """How many trips a pass has taken out of it. A count that the user gives includes them."""
+    text = frontend_attributes(loop).get(_PEELED, "")
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else 0
+
+
+def mark_peeled(loop: Instruction, trips: int) -> None:
+    if trips:
+        others = re.sub(rf'{_PEELED}="[^"]*",?', "", (loop.attr("frontend_attributes") or "{}")[1:-1])
+        marks = filter(None, [f'{_PEELED}="{peeled_trips(loop) + trips}"', others.strip(", ")])
+        loop.set_attrs(frontend_attributes=marks)
 
 
 class TripCounts:

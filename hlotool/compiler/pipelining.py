@@ -15,7 +15,7 @@ from hlotool.passes.schedule.late_reductions import LateReductions
 from hlotool.passes.schedule.policy import Policy
 from hlotool.passes.schedule.queries import ModuleQueries
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.loop import Loop, keep_names
+from hlotool.rewrite.loop import Loop
 
 _TRANSFERS = ("dynamic-slice-done", "dynamic-update-slice-done")
 
@@ -33,7 +33,7 @@ def run(module: Module, context: PassContext) -> list[str]:
             if movable := [done for done, reason in refusals.items() if not reason]:
                 rewrite = kind(loop, movable, queries)
                 instruction = rewrite.commit()
-                keep_names(rewrite.copies, rewrite.body)
+                loop.keep_names(rewrite.copies, rewrite.body)
                 queries.loops_changed()
     module.remove_unused_computations()
     return []

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hlotool.analysis.arguments import Contents
+from hlotool.analysis.loops import peeled_trips
 from hlotool.costmodel import collectives, layouts, offload
 from hlotool.costmodel.control import Control
 from hlotool.costmodel.cost import FREE, OpCost
@@ -106,7 +107,12 @@ class CostModel:
 
     def trip_counts(self, module: Module) -> Control:
         """For each loop, the user's count, or else the one that the module shows."""
-        return Control(module, lambda loop: self._trip_counts.get(self._name_of(loop)), self._contents)
+
+        def given(loop: Instruction) -> int | None:
+            count = self._trip_counts.get(self._name_of(loop))
+            return count and max(count - peeled_trips(loop), 0)
+
+        return Control(module, given, self._contents)
 
     def timeline(self, computation: Computation) -> Timeline:
         with gc_paused():

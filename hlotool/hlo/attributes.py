@@ -112,6 +112,13 @@ def frontend_attributes(instruction: Instruction) -> dict[str, str]:
     return dict(re.findall(r'(\w+)="([^"]*)"', instruction.attr("frontend_attributes") or ""))
 
 
+def reducer_opcode(reduction: Instruction) -> str | None:
+    """The opcode of its `to_apply`, if that is one operation on both its parameters."""
+    reducer = reduction.callee("to_apply")
+    root, parameters = reducer.root, reducer.parameters
+    return root.opcode if len(parameters) == 2 and set(root.operands) == set(parameters) else None
+
+
 def is_elided(constant: Instruction) -> bool:
     """Whether the dump left this constant's values out. Such a constant is unknown, not zero."""
     return constant.opcode == "constant" and "..." in constant.payload

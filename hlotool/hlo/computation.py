@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from hlotool.hlo.ancestry import Ancestry
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.instruction import Instruction
 
@@ -22,6 +23,7 @@ class Computation:
     """
 
     __slots__ = (
+        "_ancestry",
         "_controlled",
         "_graph",
         "_members",
@@ -41,6 +43,7 @@ class Computation:
         self._order: tuple[Instruction, ...] | None = None
         self._root: Instruction | None = None
         self._graph: nx.DiGraph[Instruction] | None = None
+        self._ancestry: Ancestry | None = None
         self._controlled: dict[Instruction, None] = {}  # those that have had control predecessors
 
     @property
@@ -81,6 +84,12 @@ class Computation:
             graph.add_edges_from(edge for user in self.instructions for edge in _edges_into(user))
             self._graph = nx.freeze(graph)
         return self._graph
+
+    @property
+    def ancestry(self) -> Ancestry:
+        if self._ancestry is None:
+            self._ancestry = Ancestry()
+        return self._ancestry
 
     def find(self, *opcodes: str) -> list[Instruction]:
         return [instruction for instruction in self.instructions if instruction.opcode in opcodes]
@@ -172,8 +181,10 @@ class Computation:
                 )
         return instructions
 
-    def _edited(self) -> None:
+    def _edited(self, rewired: Instruction | None = None) -> None:
         self._order = self._graph = None
+        if self._ancestry and rewired:
+            self._ancestry.forget(rewired)
 
     def __repr__(self) -> str:
         return f"<Computation %{self.name}, {len(self._members)} instructions>"

@@ -94,7 +94,7 @@ class Instruction:
         self._operands = operands
         for operand in operands:
             operand._users[self] = None
-        self.computation._edited()
+        self.computation._edited(self)
 
     def set_operand(self, index: int, operand: Instruction) -> None:
         operands = list(self._operands)
@@ -105,15 +105,24 @@ class Instruction:
         self._control_predecessors = self.computation._own(dict.fromkeys(predecessors))
         if self._control_predecessors:
             self.computation._controlled[self] = None
-        self.computation._edited()
+        self.computation._edited(self)
 
     def replace_uses_with(self, replacement: Instruction) -> None:
         """Points every user but `replacement` itself, and the root, at `replacement`."""
         for user in self.users:
-            if user is not replacement:
-                user.set_operands(replacement if operand is self else operand for operand in user._operands)
+            if user is not replacement:  # its other operands aren't touched: it may be a tuple of thousands
+                self.computation._own([replacement])
+                user._operands = tuple([replacement if x is self else x for x in user._operands])
+                replacement._users[user] = self._users.pop(user)
+                self.computation._edited(user)
         if self.is_root:
             self.computation.root = replacement
+
+    def depends_on(self, *others: Instruction) -> bool:
+        """Whether it is one of them, or waits for one by operands or control edges. Quick between edits."""
+        ancestry = self.computation.ancestry
+        wanted = sum(map(ancestry.bit, set(others)))
+        return bool(ancestry.of(self) & wanted)
 
     # Attributes
 
@@ -126,6 +135,28 @@ class Instruction:
             except SyntaxFault as fault:
                 raise self.error(f"its attributes are damaged: {fault}") from None
         return self._attributes
+
+    def set_attrs(self, **values: Any) -> None:
+        """Numbers, booleans, computations, nested lists of those, or HLO text. None removes one."""
+        for name, value in values.items():
+            if value is None:
+                self.attrs.pop(name, None)
+            else:
+                self.attrs[name] = self.attribute_text(name, value)
+
+    def attribute_text(self, name: str, value: Any) -> str:
+        """`slice` and `padding` are given as `attributes` reads them: three numbers for each dimension."""
+        if isinstance(value, str):
+            return value
+        if isinstance(value, type(self.computation)):
+            return f"%{value.name}"
+        if not isinstance(value, Iterable):
+            return str(value).lower() if isinstance(value, bool) else str(value)
+        if name == "slice":
+            return "{" + ", ".join(f"[{a}:{b}{f':{step}' if step > 1 else ''}]" for a, b, step in value) + "}"
+        if name == "padding":
+            return "x".join("_".join(map(str, amounts)) for amounts in value)
+        return "{" + ",".join([str(v) if type(v) is int else self.attribute_text("", v) for v in value]) + "}"
 
     def attr(self, name: str) -> str | None:
         """One attribute's text. Cheaper than `attrs`, since it reads no further than it must."""

@@ -13,13 +13,13 @@ _TABLE = """
 abs                       1  elementwise
 acos                      1  elementwise transcendental
 acosh                     1  elementwise transcendental
-add                       2  elementwise
+add                       2  elementwise commutative
 add-dependency            2  free
 after-all                 0+ free
 all-gather                1+ collective global-ids same-for-group: dimensions
 all-reduce                1+ collective global-ids same-for-group reduces: to_apply mode
 all-to-all                1+ collective: dimensions
-and                       2  elementwise
+and                       2  elementwise commutative
 asin                      1  elementwise transcendental
 asinh                     1  elementwise transcendental
 async                     0+ wraps: calls
@@ -81,14 +81,14 @@ log-plus-one              1  elementwise transcendental
 log2                      1  elementwise transcendental
 logistic                  1  elementwise transcendental
 map                       1+ : to_apply dimensions
-maximum                   2  elementwise
-minimum                   2  elementwise
-mulhi                     2  elementwise
-multiply                  2  elementwise
+maximum                   2  elementwise commutative
+minimum                   2  elementwise commutative
+mulhi                     2  elementwise commutative
+multiply                  2  elementwise commutative
 negate                    1  elementwise
 not                       1  elementwise
 opt-barrier               1  free
-or                        2  elementwise
+or                        2  elementwise commutative
 outfeed                   1+ effect: outfeed_config outfeed_shape
 pad                       2  moves: padding
 parameter                 0  free
@@ -141,7 +141,7 @@ transpose                 1  moves rearranges: dimensions
 triangular-solve          2  : left_side lower unit_diagonal transpose_a
 tuple                     0+ free
 while                     1  control: condition body
-xor                       2  elementwise
+xor                       2  elementwise commutative
 """
 
 _ATTRIBUTES_OF_ALL = (
@@ -192,6 +192,7 @@ def _having(trait: str) -> frozenset[str]:
 
 ELEMENTWISE = _having("elementwise")
 TRANSCENDENTAL = _having("transcendental")
+COMMUTATIVE = _having("commutative")
 MATMUL = _having("matmul")
 REDUCES = _having("reduces")  # folds elements together with `to_apply`
 FREE = _having("free")  # does no work at run time

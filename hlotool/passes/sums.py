@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-from hlotool.hlo import Instruction
+from hlotool.hlo.attributes import reducer_opcode as reducer_opcode
 from hlotool.hlo.shape import dtype_bits, is_float
-
-
-def reducer_opcode(reduction: Instruction) -> str | None:
-    """The opcode of its `to_apply`, if that is one operation on both its parameters."""
-    reducer = reduction.callee("to_apply")
-    root, parameters = reducer.root, reducer.parameters
-    return root.opcode if len(parameters) == 2 and set(root.operands) == set(parameters) else None
 
 
 def sum_dtype(dtype: str) -> str:

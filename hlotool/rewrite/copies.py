@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from hlotool.hlo import Computation, Instruction, Module, opcodes
+from hlotool.hlo import Builder, Computation, Instruction, Module, opcodes
 
 EXCERPT = "excerpt"
 """The hint on a scratch module whose parameters and results aren't those of a whole program."""
@@ -14,13 +14,32 @@ EXCERPT = "excerpt"
 def renew_channel(copy: Instruction) -> None:
     """No two collectives share a channel. One without a channel gets none: its ids count replicas."""
     if opcodes.synchronous(copy.opcode) in opcodes.COLLECTIVE and copy.attr("channel_id") is not None:
-        copy.attrs["channel_id"] = str(copy.computation.module.new_channel_id())
+        copy.set_attrs(channel_id=copy.computation.module.new_channel_id())
 
 
-def slice_text(bounds: Iterable[tuple[int, int, int]]) -> str:
-    """The `slice` attribute for a start, a limit and a stride in each dimension."""
-    texts = (f"[{start}:{limit}{f':{stride}' if stride > 1 else ''}]" for start, limit, stride in bounds)
-    return "{" + ", ".join(texts) + "}"
+def independent_copy(
+    into: Computation, original: Instruction, operands: Sequence[Instruction]
+) -> Instruction:
+    copy = Builder(into).clone(original, operands)
+    _make_independent(copy)
+    return copy
+
+
+def independent_computation(original: Computation) -> Computation:
+    clone = original.module.clone_computation(original)
+    for instruction in clone.instructions:
+        _make_independent(instruction)
+    return clone
+
+
+def _make_independent(copy: Instruction) -> None:
+    """XLA lets no two fusions or wrappers share a computation, and collectives in flight need channels."""
+    if copy.opcode in opcodes.CONTROL_FLOW:
+        return
+    if copy.attr("calls") and not opcodes.is_async_done(copy.opcode):
+        copy.set_attrs(calls=independent_computation(copy.callee("calls")))
+    else:
+        renew_channel(copy)
 
 
 def scratch_copy(computation: Computation) -> Computation:

@@ -1,11 +1,12 @@
-"""Applies a rule to each instruction of a computation, in one pass that keeps the order."""
+"""Applies a rule to each instruction of a computation, in one pass that keeps the order, and sweeps up."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from hlotool.analysis.effects import ordered_by_hand
-from hlotool.hlo import Computation, Instruction
+from hlotool.analysis.asynchronous import done_of
+from hlotool.analysis.effects import Effects, ordered_by_hand
+from hlotool.hlo import Computation, Instruction, opcodes
 
 Rule = Callable[[Instruction], Instruction | None]
 
@@ -28,7 +29,7 @@ def replace_each(computation: Computation, rule: Rule) -> int:
             order[instruction] = None
         else:
             replaced[instruction] = replacement
-            _place(replacement, order)
+            place(replacement, order)
     if replaced:
         computation.root = replaced.get(computation.root, computation.root)
         for old in replaced:
@@ -39,7 +40,8 @@ def replace_each(computation: Computation, rule: Rule) -> int:
     return len(replaced)
 
 
-def _place(instruction: Instruction, order: dict[Instruction, None]) -> None:
+def place(instruction: Instruction, order: dict[Instruction, None]) -> None:
+    """Adds it to `order`, after whatever it reads that isn't there yet."""
     pending = [instruction]
     while pending:
         missing = [operand for operand in pending[-1].operands if operand not in order]
@@ -47,3 +49,29 @@ def _place(instruction: Instruction, order: dict[Instruction, None]) -> None:
             pending += reversed(missing)
         else:
             order[pending.pop()] = None
+
+
+def remove_dead_instructions(computation: Computation, effects: Effects | None = None) -> int:
+    """Keeps parameters, side effects, either end of a control edge, and the end of another's transfer."""
+    effects = effects or Effects()
+    pinned = ordered_by_hand(computation)
+    removed = 0
+    for instruction in reversed(computation.instructions):
+        if instruction.users or instruction.is_root or instruction.opcode == "parameter":
+            continue
+        if (
+            instruction not in pinned
+            and not effects.of(instruction)
+            and _can_go(instruction, effects, pinned)
+        ):
+            computation.remove(instruction)
+            removed += 1
+    return removed
+
+
+def _can_go(instruction: Instruction, effects: Effects, pinned: set[Instruction]) -> bool:
+    """A done goes only if its start will go too."""
+    if not opcodes.is_async_done(instruction.opcode):
+        return True
+    start = instruction.operands[0]
+    return done_of(start) is instruction and start not in pinned and not effects.of(start)

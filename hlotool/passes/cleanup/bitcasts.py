@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlotool.analysis.effects import touches_host
 from hlotool.hlo import Builder, Instruction, Shape
 from hlotool.hlo.shape import dtype_bits
+from hlotool.rewrite import touches_host
 
 
 class _Digit(NamedTuple):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from hlotool.analysis.divergence import computations_free_to_change
-from hlotool.analysis.effects import ordered_by_hand, touches_host
 from hlotool.hlo import Builder, Instruction, Module, opcodes
-from hlotool.hlo.groups import groups_text, replica_groups
-from hlotool.rewrite.combined import detach
-from hlotool.rewrite.replacing import replace_each
+from hlotool.hlo.groups import replica_groups
+from hlotool.rewrite import computations_free_to_change, detach, ordered_by_hand, replace_each, touches_host
 
 
 def obstacle_to_compiling(module: Module) -> str | None:
@@ -26,7 +23,7 @@ def make_compilable(module: Module) -> None:
         pinned = ordered_by_hand(computation)
         for collective in computation.find(*opcodes.COLLECTIVE):
             if collective.shape.is_tuple and collective.opcode == "all-to-all":  # its groups can't be a mesh
-                collective.attrs["replica_groups"] = groups_text(replica_groups(collective))
+                collective.set_attrs(replica_groups=replica_groups(collective))
             elif collective.shape.is_tuple and collective not in pinned and _has_own_results(collective):
                 detach(collective, range(len(collective.operands)))
     for computation in module.control_computations():

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlotool.analysis.divergence import Divergence
-from hlotool.analysis.effects import main_computations, ordered_by_hand
 from hlotool.hlo import Builder, Computation, Instruction, Module
 from hlotool.hlo.shape import is_float
 from hlotool.hlo.sources import inlined_metadata
+from hlotool.rewrite import caller_counts, main_computations, ordered_by_hand, renew_channel
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.copies import caller_counts, renew_channel
 
 # Calls that call calls twice can double a module at every level.
 _MOST_REPEATED_INSTRUCTIONS = 300_000

@@ -12,14 +12,11 @@ The rows are followed for every device, and must be just those that the plain fo
 
 from __future__ import annotations
 
-from hlotool.analysis.divergence import computations_free_to_change
 from hlotool.analysis.per_device import PerDevice
 from hlotool.hlo import Builder, Instruction, Module
 from hlotool.hlo.attributes import padding, slice_bounds
-from hlotool.hlo.groups import device_groups
-from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from hlotool.rewrite import computations_free_to_change, device_groups, remove_dead_instructions, replace_each
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.replacing import replace_each
 
 _MOVES_ROWS = ("collective-permute", "concatenate", "dynamic-slice", "slice")
 

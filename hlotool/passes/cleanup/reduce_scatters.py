@@ -14,15 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from hlotool.analysis.divergence import computations_free_to_change
-from hlotool.analysis.effects import ordered_by_hand
 from hlotool.analysis.per_device import PerDevice, reads_elided_table
 from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
-from hlotool.hlo.builder import attribute_text
-from hlotool.hlo.groups import Groups, device_groups, groups_text
-from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from hlotool.hlo.groups import Groups
+from hlotool.rewrite import (
+    computations_free_to_change,
+    device_groups,
+    ordered_by_hand,
+    remove_dead_instructions,
+    replace_each,
+)
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.replacing import replace_each
 
 _REARRANGES = opcodes.REARRANGES - {"bitcast"}  # done before the sum instead
 _MOST_STEPS = 8  # between the all-reduce and its slice
@@ -137,9 +139,9 @@ def _build(chain: list[Instruction], part: Instruction, dimension: int, groups: 
         value = builder.op("dynamic-slice", value, *part.operands[1:], dynamic_slice_sizes=sizes)
     result = builder.clone(total, [value], shape=Shape(total.shape.dtype, part.shape.dims, part.shape.layout))
     result.opcode, result.name = "reduce-scatter", total.computation.module.unique_name("reduce-scatter")
-    result.attrs["dimensions"] = attribute_text([dimension])
+    result.set_attrs(dimensions=[dimension])
     if groups != device_groups(total):
-        result.attrs["replica_groups"] = groups_text(groups)
+        result.set_attrs(replica_groups=groups)
     for step in chain[1:]:
         result = builder.convert(result, step.shape.dtype)
     return result

@@ -9,15 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.effects import Effects, main_computations, touches_host
 from hlotool.hlo import Builder, Instruction, Module, Shape, stages
 from hlotool.hlo.attributes import dot_dimensions
-from hlotool.hlo.builder import attribute_text
-from hlotool.hlo.groups import device_groups, replica_groups
-from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from hlotool.hlo.groups import replica_groups
 from hlotool.passes.cleanup.layouts import is_laid_out, needs_its_layout
+from hlotool.rewrite import (
+    Effects,
+    device_groups,
+    main_computations,
+    remove_dead_instructions,
+    replace_each,
+    touches_host,
+)
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.replacing import Rule, replace_each
+from hlotool.rewrite.replacing import Rule
 
 _SHARDING_NOTES = frozenset(
     {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.FuncResultSharding"}
@@ -112,7 +117,7 @@ def _transpose(transpose: Instruction) -> Instruction | None:
         inner = source.ints("dimensions")
         source, order = source.operands[0], tuple(inner[d] for d in order)
         transpose.set_operands([source])
-        transpose.attrs["dimensions"] = attribute_text(order)
+        transpose.set_attrs(dimensions=order)
     if _ascends([d for d in order if source.shape.dims[d] != 1]):
         return Builder(transpose.computation, like=transpose).reshape(source, transpose.shape.dims)
     return _swapped_dot(source, order) if source.opcode == "dot" and len(source.users) == 1 else None
@@ -133,10 +138,10 @@ def _swapped_dot(dot: Instruction, order: tuple[int, ...]) -> Instruction | None
     swapped = Builder(dot.computation).clone(dot, dot.operands[::-1], shape=shape)
     sides = {"lhs": "rhs", "rhs": "lhs"}
     attributes = {sides.get(key[:3], key[:3]) + key[3:]: text for key, text in dot.attrs.items()}
-    if precision := attributes.get("operand_precision"):
-        attributes["operand_precision"] = attribute_text(precision.strip("{}").split(",")[::-1])
     swapped.attrs.clear()
     swapped.attrs.update(attributes)
+    if precision := dot.attr("operand_precision"):
+        swapped.set_attrs(operand_precision=precision.strip("{}").split(",")[::-1])
     return swapped
 
 
@@ -150,7 +155,7 @@ def _dot(dot: Instruction) -> None:
         if len(dot.operands) == 2 and _ascends([order[d] for d in (dims.lhs_free, dims.rhs_free)[index]]):
             for key in (f"{side}_batch_dims", f"{side}_contracting_dims"):
                 if key in dot.attrs:
-                    dot.attrs[key] = attribute_text([order[d] for d in dot.ints(key)])
+                    dot.set_attrs(**{key: [order[d] for d in dot.ints(key)]})
             dot.set_operand(index, operand.operands[0])
 
 

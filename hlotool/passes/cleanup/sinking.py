@@ -6,13 +6,11 @@ from HBM what it could have made from next to nothing.
 
 from __future__ import annotations
 
-from hlotool.analysis.effects import main_computations, touches_host
-from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
-from hlotool.hlo.attributes import is_elided
-from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from collections import Counter
+
+from hlotool.hlo import Instruction, Module
+from hlotool.rewrite import Loop, attributes, caller_counts, opcodes, touches_host
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.copies import caller_counts
-from hlotool.rewrite.loop import Loop
 
 _CHEAP = opcodes.ELEMENTWISE | opcodes.REARRANGES | {"broadcast", "iota"}
 _CHEAP -= opcodes.TRANSCENDENTAL | {"bitcast", "divide"}
@@ -23,17 +21,14 @@ _LEAST_SHRINKAGE = 4
 
 
 def sink_broadcasts(module: Module, context: PassContext | None = None) -> None:
-    loops = [
-        loop for computation in reversed(main_computations(module)) for loop in computation.find("while")
-    ]
-    if module.is_scheduled or not loops:
+    if module.is_scheduled or not module.find("while"):
         return
     callers = caller_counts(module)
-    for loop in loops:
-        if all(callers[callee] == 1 for callee in loop.callees) and has_plain_state(loop):
+    for loop in Loop.all_in(module, inner_first=False):
+        if callers[loop.body] == callers[loop.condition] == 1 and has_plain_state(loop.instruction):
             sunk = _sink(loop)
             if sunk and context:
-                context.changed(loop, f"moved {sunk} broadcasts into the loop")
+                context.changed(loop.instruction, f"moved {sunk} broadcasts into the loop")
 
 
 def has_plain_state(loop: Instruction) -> bool:
@@ -47,58 +42,23 @@ def has_plain_state(loop: Instruction) -> bool:
     return all(user.opcode == "get-tuple-element" for user in loop.users)
 
 
-def _sink(loop: Instruction) -> int:
-    body, first = loop.callee("body"), loop.operands[0]
-    state, tested = body.parameters[0], Loop(loop).tested
-    elements = _by_index(state)
-    recipes = {}
-    for index, value in enumerate(first.operands):
-        reads = elements.get(index, [])
-        if index not in tested and _is_only_read(body, index, reads) and (recipe := _recipe(value)):
-            recipes[index] = recipe
-    if not recipes:
-        return 0
-    sources = list(dict.fromkeys(source for _, sources in recipes.values() for source in sources))
-    outside, inside = Builder(loop.computation), Builder(body)
-    for index, results in _by_index(loop).items():
-        for result in results if index in recipes else ():
-            loop.computation.replace(result, first.operands[index])
-    # The old places keep a placeholder, so that the other elements keep their indices.
-    values = [
-        outside.constant(0, "s32") if n in recipes else x for n, x in enumerate(first.operands)
-    ] + sources
-    shapes = [Shape("s32") if n in recipes else shape for n, shape in enumerate(loop.shape.elements)]
-    for holder in (loop, first, body.root, *(callee.parameters[0] for callee in loop.callees)):
-        holder.shape = Shape.tuple_of(shapes + [source.shape for source in sources])
-    first.set_operands(values)
-    copies = {source: inside.element(state, len(shapes) + n) for n, source in enumerate(sources)}
-    carried = [inside.element(state, n) if n in recipes else x for n, x in enumerate(body.root.operands)]
-    body.root.set_operands([*carried, *copies.values()])
-    for index, (steps, _) in recipes.items():
-        for step in steps:
-            if step not in copies:
-                copies[step] = inside.clone(step, [copies[operand] for operand in step.operands])
-        for read in elements[index]:
-            body.replace(read, copies[steps[-1]])
-    remove_dead_instructions(loop.computation)
-    return len(recipes)
+def _sink(loop: Loop) -> int:
+    unfit = set(loop.tested)
+    uses = Counter(loop.results)
+    for read, slot in loop.reads.items():
+        is_fused = all(user.is_root or user.opcode in _FUSES_ITS_OPERANDS for user in read.users)
+        if not is_fused or uses[read] > (read is loop.results[slot]):
+            unfit.add(slot)
+    state = loop.initial_state()
+    sources = {slot: _sources(state[slot]) for slot in sorted(loop.invariant - unfit)}
+    slots = [slot for slot, found in sources.items() if found is not None]
+    if slots:
+        loop.sink(slots, list(dict.fromkeys(source for found in sources.values() for source in found or ())))
+    return len(slots)
 
 
-def _by_index(state: Instruction) -> dict[int, list[Instruction]]:
-    elements: dict[int, list[Instruction]] = {}
-    for element in state.users:
-        elements.setdefault(element.integer("index"), []).append(element)
-    return elements
-
-
-def _is_only_read(body: Computation, index: int, reads: list[Instruction]) -> bool:
-    if [n for n, value in enumerate(body.root.operands) if value in reads] != [index]:
-        return False
-    return all(user.is_root or user.opcode in _FUSES_ITS_OPERANDS for read in reads for user in read.users)
-
-
-def _recipe(value: Instruction) -> tuple[list[Instruction], list[Instruction]] | None:
-    """The steps that make it, operands first, and the much smaller values that they start from."""
+def _sources(value: Instruction) -> list[Instruction] | None:
+    """The much smaller values that a few cheap steps make it from."""
     size = value.shape.element_count
     if size < _LEAST_ELEMENTS:
         return None
@@ -106,7 +66,9 @@ def _recipe(value: Instruction) -> tuple[list[Instruction], list[Instruction]] |
     sources: dict[Instruction, None] = {}
 
     def follow(step: Instruction, depth: int) -> bool:
-        is_scalar = step.opcode == "constant" and step.shape.bare.endswith("[]") and not is_elided(step)
+        is_scalar = (
+            step.opcode == "constant" and step.shape.bare.endswith("[]") and not attributes.is_elided(step)
+        )
         if step in steps or is_scalar:
             steps[step] = None
         elif step.shape.element_count * _LEAST_SHRINKAGE <= size:
@@ -119,4 +81,4 @@ def _recipe(value: Instruction) -> tuple[list[Instruction], list[Instruction]] |
             return False
         return True
 
-    return (list(steps), list(sources)) if follow(value, 0) else None
+    return list(sources) if follow(value, 0) else None

@@ -11,12 +11,10 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.divergence import computations_free_to_change
-from hlotool.analysis.effects import Effects
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.attributes import is_elided
+from hlotool.rewrite import Effects, computations_free_to_change, replace_each
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.replacing import replace_each
 
 _NEVER_MERGED = opcodes.CONTROL_FLOW | {"after-all", "add-dependency", "domain", "opt-barrier", "parameter"}
 _MOST_COMPARED = 16  # instructions of a reducer; larger computations are equal only to themselves

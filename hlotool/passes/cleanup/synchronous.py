@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from hlotool.analysis.aliasing import aliases
 from hlotool.analysis.asynchronous import FUSED_DONE, FUSED_START, done_of, fused_chain, fused_marker
-from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
+from hlotool.rewrite import collectives_in
 
 _WRAPPER_ONLY = ("async_execution_thread", "output_to_operand_aliasing")
 _LAUNCH_CALLS = ("PrepareAsyncCallStart", "PrepareAsyncCallDone")

@@ -8,17 +8,29 @@ The second, which holds for reduce-scatters too, adds in another order, so resul
 
 from __future__ import annotations
 
-from hlotool.analysis.divergence import computations_free_to_change
-from hlotool.analysis.effects import ordered_by_hand
-from hlotool.hlo import Builder, Instruction, Module
-from hlotool.hlo.groups import device_groups
+from hlotool.hlo import Instruction, Module
 from hlotool.hlo.shape import dtype_bits
-from hlotool.passes.cleanup.dead_code import remove_dead_instructions
-from hlotool.passes.sums import reducer_opcode
+from hlotool.rewrite import (
+    Builder,
+    Pattern,
+    attributes,
+    combining_key,
+    computations_free_to_change,
+    ordered_by_hand,
+    remove_dead_instructions,
+    replace_each,
+)
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.replacing import replace_each
 
 _SUMS = ("all-reduce", "reduce-scatter")
+
+
+def _is_plain(collective: Instruction) -> bool:
+    return not collective.shape.dynamic and not collective.flag("constrain_layout")
+
+
+_GATHER = Pattern("all-gather", "_", only_user=True, where=_is_plain)
+_SUM = Pattern(_SUMS, "_", only_user=True, where=_is_plain)
 
 
 def shrink_collectives(module: Module, context: PassContext | None = None) -> None:
@@ -27,8 +39,10 @@ def shrink_collectives(module: Module, context: PassContext | None = None) -> No
     pinned: set[Instruction] = set()
 
     def rewrite(user: Instruction) -> Instruction | None:
-        rule = _RULES.get(user.opcode)
-        result = rule(user) if rule and all(_is_its_own(x, user, pinned) for x in user.operands) else None
+        if user.opcode not in _RULES or not pinned.isdisjoint(user.operands):
+            return None
+        pattern, rule = _RULES[user.opcode]
+        result = rule(user) if pattern.match(user) else None
         if result is not None and context:
             context.changed(user, f"moved it before the {result.opcode}, which then sends less")
         return result
@@ -40,16 +54,9 @@ def shrink_collectives(module: Module, context: PassContext | None = None) -> No
                 remove_dead_instructions(computation)
 
 
-def _is_its_own(collective: Instruction, user: Instruction, pinned: set[Instruction]) -> bool:
-    if collective.opcode not in ("all-gather", *_SUMS) or len(collective.operands) != 1:
-        return False
-    is_fixed = collective in pinned or collective.flag("constrain_layout") or collective.shape.dynamic
-    return collective.users == (user,) and not collective.is_root and not is_fixed
-
-
 def _narrow_first(convert: Instruction) -> Instruction | None:
     (gather,), dtype = convert.operands, convert.shape.dtype
-    if gather.opcode != "all-gather" or not 8 <= dtype_bits(dtype) < dtype_bits(gather.shape.dtype):
+    if not 8 <= dtype_bits(dtype) < dtype_bits(gather.shape.dtype):
         return None
     builder = Builder(convert.computation, like=convert)
     return builder.clone(gather, [builder.convert(gather.operands[0], dtype)], shape=convert.shape)
@@ -57,15 +64,13 @@ def _narrow_first(convert: Instruction) -> Instruction | None:
 
 def _add_first(add: Instruction) -> Instruction | None:
     a, b = add.operands
-    if a is b or a.opcode not in _SUMS or _kind(a) != _kind(b) or {*map(reducer_opcode, (a, b))} != {"add"}:
+    if a is b or combining_key(a) != combining_key(b) or attributes.reducer_opcode(a) != "add":
         return None
     builder = Builder(add.computation, like=add)
     return builder.clone(a, [builder.op("add", *a.operands, *b.operands)], shape=add.shape)
 
 
-def _kind(total: Instruction) -> object:
-    marks = total.attr("dimensions"), total.attr("frontend_attributes")
-    return total.opcode, total.operands[0].shape.bare, device_groups(total), marks
-
-
-_RULES = {"add": _add_first, "convert": _narrow_first}
+_RULES = {
+    "add": (Pattern("add", _SUM, _SUM), _add_first),
+    "convert": (Pattern("convert", _GATHER), _narrow_first),
+}

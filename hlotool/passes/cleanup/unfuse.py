@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hlotool.analysis.effects import Effects, main_computations, touches_host
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.attributes import slice_bounds
 from hlotool.hlo.precision import in_reducer_types
@@ -22,8 +21,8 @@ from hlotool.passes.cleanup.inlining import Inliner
 from hlotool.passes.cleanup.layouts import drop_layouts, is_laid_out
 from hlotool.passes.cleanup.simplify import simplify
 from hlotool.passes.cleanup.synchronous import inline_offloads, make_synchronous
+from hlotool.rewrite import Effects, main_computations, replace_each, touches_host
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.replacing import replace_each
 
 # Custom calls that return their operand.
 _HINTS = ("AssumeGatherIndicesInBound", "GatherScatterIndicesBitpacked")

@@ -21,8 +21,8 @@ from hlotool.passes.decompose.options import Choices, Direction, Form, Sums
 from hlotool.passes.decompose.planner import Planner
 from hlotool.passes.decompose.remarks import describe, subject
 from hlotool.passes.decompose.trials import Trials
+from hlotool.rewrite import scratch_copy
 from hlotool.rewrite.base import Pass, PassContext
-from hlotool.rewrite.copies import scratch_copy
 
 _NO_GAIN_IN_CONTEXT = (
     "once fused and scheduled, the program is no faster with a ring: other work hides as much"

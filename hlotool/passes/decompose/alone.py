@@ -9,14 +9,13 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from hlotool.hlo import Builder, Instruction, Shape
-from hlotool.hlo.groups import device_groups
 from hlotool.passes.decompose.gather import GatherRing
 from hlotool.passes.decompose.pieces import operand_cuts, piece_dims, piece_shape
 from hlotool.passes.decompose.rings import Route
 from hlotool.passes.decompose.scatter import ScatterRing
 from hlotool.passes.decompose.sites import RingPlan, Site
+from hlotool.rewrite import device_groups, scratch_module
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.copies import scratch_module
 
 _NO_BEARING_ON_TIME = ("channel_id", "metadata", "sharding", "to_apply")
 

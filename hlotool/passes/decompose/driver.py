@@ -6,7 +6,6 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from hlotool.hlo import Computation, Instruction
-from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.passes.decompose.alone import ring_for
 from hlotool.passes.decompose.find import Finder
 from hlotool.passes.decompose.gather import GatherRing
@@ -14,7 +13,7 @@ from hlotool.passes.decompose.legality import check_collective
 from hlotool.passes.decompose.planner import Choice, Planner
 from hlotool.passes.decompose.scatter import ScatterRing
 from hlotool.passes.decompose.sites import Refusal, Site
-from hlotool.rewrite.combined import detach
+from hlotool.rewrite import detach, remove_dead_instructions
 from hlotool.units import seconds_text
 
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter")

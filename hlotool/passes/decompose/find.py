@@ -6,11 +6,11 @@ import math
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 from hlotool.hlo import Instruction, opcodes
-from hlotool.hlo.groups import device_groups
 from hlotool.passes.decompose.axes import Axis, Link, follow_down, link_from, link_to
-from hlotool.passes.decompose.legality import Dependents, obstacle_to_splitting
+from hlotool.passes.decompose.legality import obstacle_to_splitting
 from hlotool.passes.decompose.rings import form_a_grid
 from hlotool.passes.decompose.sites import Refusal, Site
+from hlotool.rewrite import device_groups
 
 _VIEWS = frozenset({"convert", "copy", "reshape", "transpose"})
 _SCALING = frozenset({"divide", "multiply", "negate"})
@@ -34,18 +34,17 @@ class Finder:
     def after_gather(self, gather: Instruction) -> Site:
         """The matmuls that could start on the first shard. Other readers get the assembled value."""
         self._miss = "it feeds no matmul"
-        waiting = Dependents([gather])
         paths: list[Axis] = []
         for path in self._paths_from(gather):
             site = _gather_site((gather,), path, _group_size(gather))
-            if any(value in waiting for value in site.inputs) or _reads_twice(site):
+            if any(value.depends_on(gather) for value in site.inputs) or _reads_twice(site):
                 self._miss = f"the other operand of %{site.dots[0].name} depends on it too"
             elif len(paths) < _MOST_MATMULS:
                 paths.append(path)
         if not paths:
             raise Refusal(self._miss)
         axis = {node: link for path in paths for node, link in path.items()}
-        return _gather_site((gather,), _with_epilogue(axis, waiting), _group_size(gather))
+        return _gather_site((gather,), _with_epilogue(axis, gather), _group_size(gather))
 
     def after_two_gathers(self, gather: Instruction, partners: Container[Instruction]) -> Site | None:
         """A matmul whose operands are both gathered along one of its dimensions."""
@@ -163,8 +162,8 @@ def _joint_site(a: Instruction, b: Instruction, nodes: list[Instruction]) -> Sit
     axis = follow_down(nodes, start, panels)
     if axis is None or any(gather.shape.dims[d] % panels for gather, d in start.items()):
         return None
-    site, waiting = _gather_site((a, b), axis, panels), Dependents([a, b])
-    return None if any(value in waiting for value in (*site.inputs, *a.operands, *b.operands)) else site
+    site = _gather_site((a, b), axis, panels)
+    return None if any(x.depends_on(a, b) for x in (*site.inputs, *a.operands, *b.operands)) else site
 
 
 def _gather_site(gathers: tuple[Instruction, ...], axis: Axis, blocks: int) -> Site:
@@ -189,7 +188,7 @@ def _is_read_outside(value: Instruction, nodes: Container[Instruction]) -> bool:
     return value.is_root or any(user not in nodes for user in value.users)
 
 
-def _with_epilogue(axis: Axis, waiting: Dependents) -> Axis:
+def _with_epilogue(axis: Axis, gather: Instruction) -> Axis:
     """Takes in elementwise work after the matmuls, which could otherwise no longer fuse with them.
 
     It stops where the fewest bytes leave the ring.
@@ -201,7 +200,7 @@ def _with_epilogue(axis: Axis, waiting: Dependents) -> Axis:
     pending = list(cut)
     while pending and len(cut) < _MOST_EPILOGUE:
         for user in pending.pop(0).users:
-            if user in grown or not _is_epilogue(user, cut, waiting):
+            if user in grown or not _is_epilogue(user, cut, gather):
                 continue
             link = link_from(user, cut, 1)
             if link and link.result is not None:
@@ -212,11 +211,13 @@ def _with_epilogue(axis: Axis, waiting: Dependents) -> Axis:
     return best
 
 
-def _is_epilogue(user: Instruction, cut: Mapping[Instruction, int], waiting: Dependents) -> bool:
+def _is_epilogue(user: Instruction, cut: Mapping[Instruction, int], gather: Instruction) -> bool:
     others = [operand for operand in user.operands if operand not in cut]
     return (
         user.opcode in opcodes.ELEMENTWISE
-        and all(other.opcode in ("broadcast", "constant") and other not in waiting for other in others)
+        and all(
+            other.opcode in ("broadcast", "constant") and not other.depends_on(gather) for other in others
+        )
         and not obstacle_to_splitting(user)
     )
 

@@ -113,7 +113,7 @@ class GatherRing:
         scope = self._scope
         parts = [state[output, part] for part in range(self._plan.parts(output))]
         if self._plan.kept_terms(output):
-            parts = [scope.sum_of_rows(terms) for terms in parts]
+            parts = [scope.reduce(terms, [0]) for terms in parts]
         parts = [scope.convert(part, output.shape.dtype) for part in parts]
         return scope.join(parts, self._split.dimension_in(self._site, output))
 

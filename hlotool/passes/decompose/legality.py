@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from hlotool.hlo import Instruction
-from hlotool.hlo.groups import device_groups, means_all_devices
+from hlotool.hlo.attributes import reducer_opcode
+from hlotool.hlo.groups import means_all_devices
 from hlotool.passes.decompose.sites import Refusal
-from hlotool.passes.sums import reducer_opcode
+from hlotool.rewrite import device_groups
 
 
 def check_collective(collective: Instruction) -> None:
@@ -47,27 +46,3 @@ def obstacle_to_splitting(instruction: Instruction) -> str | None:
     if instruction.opcode == "dot" and instruction.shape.dtype == "pred":
         return "has a boolean result"
     return None
-
-
-class Dependents:
-    """Tells which values wait for some instructions. The ring that replaces those can't read them.
-
-    It searches by hand because `computation.graph` would be built anew after every rewrite.
-    """
-
-    def __init__(self, sources: Iterable[Instruction]) -> None:
-        self._sources = set(sources)
-        self._independent: set[Instruction] = set()
-
-    def __contains__(self, value: Instruction) -> bool:
-        seen, pending = {value}, [value]
-        while pending:
-            current = pending.pop()
-            if current in self._sources:
-                return True
-            for needed in current.operands + current.control_predecessors:
-                if needed not in seen and needed not in self._independent:
-                    seen.add(needed)
-                    pending.append(needed)
-        self._independent |= seen
-        return False

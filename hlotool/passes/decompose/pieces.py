@@ -9,12 +9,9 @@ from hlotool.hlo.attributes import slice_bounds
 from hlotool.passes.decompose.scope import Index, Scope
 from hlotool.passes.decompose.sites import BlockSplit, Site
 from hlotool.passes.sums import sum_dtype
-from hlotool.rewrite.copies import slice_text
 
 Windows = dict[int, tuple[Index, int]]
 """An offset and a size for each dimension that is cut."""
-
-_TRUE_OF_THE_WHOLE_ONLY = ("sharding", "backend_config")
 
 
 def piece_dims(
@@ -104,14 +101,10 @@ def _is_plain_broadcast(value: Instruction) -> bool:
 def _resized(builder: Builder, node: Instruction, operands: list[Instruction], shape: Shape) -> Instruction:
     if node.opcode in ("copy", "convert") and operands[0].shape.dtype == shape.dtype:
         return operands[0]
-    piece = builder.clone(node, operands, shape=shape)
-    for name in _TRUE_OF_THE_WHOLE_ONLY:
-        piece.attrs.pop(name, None)
+    piece = builder.clone(node, operands, shape=shape, sharding=None, backend_config=None)
     if node.opcode == "dynamic-slice":
-        piece.attrs["dynamic_slice_sizes"] = "{" + ",".join(map(str, shape.dims)) + "}"
+        piece.set_attrs(dynamic_slice_sizes=shape.dims)
     if node.opcode == "slice":
         bounds = zip(slice_bounds(node), operands[0].shape.dims, strict=True)
-        piece.attrs["slice"] = slice_text(
-            (start, min(end, size), step) for (start, end, step), size in bounds
-        )
+        piece.set_attrs(slice=[(start, min(end, size), step) for (start, end, step), size in bounds])
     return piece

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from hlotool.analysis.replication import Replication
 from hlotool.hlo import Instruction
-from hlotool.hlo.groups import Groups, device_groups
+from hlotool.hlo.groups import Groups
 from hlotool.machine.torus import Torus
 from hlotool.passes.decompose.alone import SiteTimer
 from hlotool.passes.decompose.axes import Link
@@ -16,6 +16,7 @@ from hlotool.passes.decompose.neighbours import shortest_ring
 from hlotool.passes.decompose.options import Choices
 from hlotool.passes.decompose.rings import Ring, Route, form_a_grid
 from hlotool.passes.decompose.sites import RingPlan, Site
+from hlotool.rewrite import device_groups
 from hlotool.rewrite.base import PassContext
 
 _LEAST_SHARE_HIDDEN = 0.1  # of a collective's time. Less only reflects how the smaller matmuls happen to tile

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from hlotool.hlo import Instruction
-from hlotool.hlo.groups import device_groups
 from hlotool.passes.decompose.pieces import Piece, carried_inputs
 from hlotool.passes.decompose.rings import Route
 from hlotool.passes.decompose.scope import Scope, State
 from hlotool.passes.decompose.sites import RingPlan
+from hlotool.rewrite import device_groups
 
 
 class ScatterRing:
@@ -55,16 +55,9 @@ class ScatterRing:
         """Every device gets each block from its owner, so that all agree to the last bit."""
         scope, along = self._scope, self._site.dimension(self._total)
         assert along is not None
-        channel = scope.new_channel()
-        self.gather = gathered = scope.op(
-            "all-gather",
-            own,
-            shape=own.shape.with_dim(along, own.shape.dims[along] * self._site.blocks),
-            channel_id=channel,
-            replica_groups=device_groups(self._reduction),
-            dimensions=(along,),
-            use_global_device_ids=True if channel else None,
-        )
+        shape = own.shape.with_dim(along, own.shape.dims[along] * self._site.blocks)
+        groups = device_groups(self._reduction)
+        self.gather = gathered = scope.collective("all-gather", own, groups, dimension=along, shape=shape)
         # Where blocks don't divide the dimension, the first to reach its end overlaps the one before.
         size = own.shape.dims[along] // (self._split.count if self._split.axis is None else 1)
         whole, left = divmod(self._total.shape.dims[along], size)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from hlotool.hlo import Builder, Computation, Instruction, Shape
 from hlotool.hlo.groups import Groups
-from hlotool.rewrite.copies import slice_text
 
 Index = Instruction | int
 State = dict[tuple[object, ...], Instruction]
@@ -18,9 +17,8 @@ Step = Callable[["Scope", int, State], State]
 class Scope(Builder):
     """A builder that shares index arithmetic, and knows how this computation sees outer values."""
 
-    def __init__(self, computation: Computation, collective: Instruction) -> None:
-        super().__init__(computation, like=collective)
-        self.collective = collective
+    def __init__(self, computation: Computation, like: Instruction | None) -> None:
+        super().__init__(computation, like)
         self.counter: Instruction | None = None
         self._carried: dict[Instruction, Instruction] = {}
         self._shared: dict[Hashable, Instruction] = {}
@@ -92,7 +90,7 @@ class Scope(Builder):
         ]
         if len(starts) == len(whole):
             bounds = ((start, start + size, 1) for start, size in zip(starts, sizes, strict=True))
-            return self.op("slice", x, shape=shape, slice=slice_text(bounds))
+            return self.op("slice", x, shape=shape, slice=bounds)
         return self.op("dynamic-slice", x, *map(self.scalar, offsets), shape=shape, dynamic_slice_sizes=sizes)
 
     def write(
@@ -104,27 +102,8 @@ class Scope(Builder):
     def join(self, parts: Sequence[Instruction], dimension: int | None) -> Instruction:
         return parts[0] if len(parts) == 1 else self.op("concatenate", *parts, dimensions=(dimension,))
 
-    def sum_of_rows(self, x: Instruction) -> Instruction:
-        scalar = Shape(x.shape.dtype)
-        adder = Builder(self.computation.module.add_computation("ring_sum"))
-        adder.computation.root = adder.op("add", adder.parameter(scalar), adder.parameter(scalar))
-        return self.op("reduce", x, self.full(scalar, 0), dimensions=(0,), to_apply=adder.computation)
-
-    # Transfers
-
-    @property
-    def counts_partitions(self) -> bool:
-        module = self.computation.module
-        if module.num_partitions == module.replica_count:  # the header doesn't count the devices
-            return self.collective.attr("channel_id") is not None
-        return module.num_partitions > 1
-
-    def new_channel(self) -> int | None:
-        """With a channel, a collective's ids count partitions; without one, replicas."""
-        return self.computation.module.new_channel_id() if self.counts_partitions else None
-
     def permute(self, x: Instruction, pairs: Groups) -> Instruction:
-        return self.op("collective-permute", x, channel_id=self.new_channel(), source_target_pairs=pairs)
+        return self.collective("collective-permute", x, pairs)
 
     # Steps
 
@@ -145,28 +124,15 @@ class Scope(Builder):
         stride = 2 if len(steps) >= 4 else 1
         end = steps.stop - len(steps) % stride
         carried = [value for value in dict.fromkeys(invariants) if not _is_scalar_constant(value)]
-        initial = self.op("tuple", self.scalar(steps.start), *state.values(), *carried)
 
-        body, (counter, *values) = self._loop_part("ring_body", initial)
-        body.counter = counter
-        body._carried = dict(zip(carried, values[len(state) :], strict=True))
-        after = body.unroll(range(stride), step, dict(zip(state, values, strict=False)))
-        following = body.op("add", counter, body.scalar(stride))
-        body.computation.root = body.op(
-            "tuple", following, *map(after.__getitem__, state), *values[len(state) :]
-        )
+        def trip(builder: Builder, counter: Instruction, *values: Instruction) -> list[Instruction]:
+            body, unchanged = Scope(builder.computation, self._like), values[len(state) :]
+            body.counter, body._carried = counter, dict(zip(carried, unchanged, strict=True))
+            after = body.unroll(range(stride), step, dict(zip(state, values, strict=False)))
+            return [*map(after.__getitem__, state), *unchanged]
 
-        test, (counter,) = self._loop_part("ring_condition", initial, elements=1)
-        test.computation.root = test.op("compare", counter, test.scalar(end), direction="LT")
-
-        loop = self.op("while", initial, name="ring", condition=test.computation, body=body.computation)
-        state = {key: self.element(loop, 1 + index) for index, key in enumerate(state)}
-        return self.unroll(range(end, steps.stop), step, state)
-
-    def _loop_part(self, name: str, state: Instruction, elements: int = 0) -> tuple[Scope, list[Instruction]]:
-        scope = Scope(self.computation.module.add_computation(name), self.collective)
-        parameter = scope.parameter(state.shape, name="ring_state")
-        return scope, [scope.element(parameter, index) for index in range(elements or len(state.operands))]
+        last = self.loop(range(steps.start, end, stride), [*state.values(), *carried], trip, name="ring")
+        return self.unroll(range(end, steps.stop), step, dict(zip(state, last, strict=False)))
 
 
 def _is_scalar_constant(value: Instruction) -> bool:

@@ -11,8 +11,8 @@ from collections.abc import Container, Sequence
 from hlotool.hlo import Computation, Module
 from hlotool.passes.decompose.driver import Driver, Label, Rewrite
 from hlotool.passes.decompose.planner import Planner
+from hlotool.rewrite import scratch_copy
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.copies import scratch_copy
 
 _INSTRUCTIONS_TO_TRY = 1200  # a trial takes time in proportion to the computation's length
 _FEWEST_TRIALS = 2

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hlotool.analysis.effects import ordered_by_hand
 from hlotool.costmodel.mxu import matmul_of
 from hlotool.hlo import Computation, Instruction, opcodes
 from hlotool.passes.overdecompose.rules import chunking_for
 from hlotool.passes.overdecompose.split import Chunking, Split
+from hlotool.rewrite import ordered_by_hand
 
 
 class Dataflow:

@@ -50,10 +50,7 @@ def combine(b: Builder, partials: Sequence[Instruction], opcode: str, shape: Sha
 
 
 def copy_for_chunk(b: Builder, op: Instruction, operands: Sequence[Instruction], shape: Shape) -> Instruction:
-    copy = b.clone(op, operands, shape=shape)
-    if copy.attr("sharding") is not None:
-        del copy.attrs["sharding"]
-    return copy
+    return b.clone(op, operands, shape=shape, **({"sharding": None} if op.attr("sharding") else {}))
 
 
 def _remake(

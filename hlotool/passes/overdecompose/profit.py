@@ -10,8 +10,8 @@ from hlotool.hlo import Instruction, opcodes
 from hlotool.passes.overdecompose.flow import Dataflow
 from hlotool.passes.overdecompose.regions import Region, find_regions
 from hlotool.passes.overdecompose.rewrite import rewrite
+from hlotool.rewrite import scratch_copy
 from hlotool.rewrite.base import PassContext
-from hlotool.rewrite.copies import scratch_copy
 
 LEAST_GAIN = 0.01
 """Of the computation's time. Less is within the model's error, and not worth a larger program."""

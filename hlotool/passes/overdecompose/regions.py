@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hlotool.hlo import Instruction, opcodes
-from hlotool.hlo.groups import device_groups
 from hlotool.passes.overdecompose.flow import Dataflow, is_remade
 from hlotool.passes.overdecompose.split import RESULT, Chunking, Split, dims_of
+from hlotool.rewrite import device_groups
 
 Seed = tuple[Instruction, int, Split]
 

@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from hlotool.hlo import Builder, Instruction, attributes, opcodes
-from hlotool.hlo.builder import attribute_text
 from hlotool.passes.overdecompose import pieces
 from hlotool.passes.overdecompose.flow import Dataflow
 from hlotool.passes.overdecompose.rules import IDENTITIES, combiner
 from hlotool.passes.overdecompose.split import Chunking, Split
 from hlotool.passes.overdecompose.stagger import stagger
 from hlotool.passes.sums import sum_dtype
-from hlotool.rewrite.copies import renew_channel, slice_text
+from hlotool.rewrite import renew_channel
 
 
 def rewrite(flow: Dataflow, chunkings: Mapping[Instruction, Chunking], chunks: int) -> None:
@@ -113,17 +112,17 @@ class _Rewriter:
 def _resize_slice(part: Instruction, dimension: int) -> None:
     bounds = attributes.slice_bounds(part)
     bounds[dimension] = (0, part.shape.dims[dimension], 1)
-    part.attrs["slice"] = slice_text(bounds)
+    part.set_attrs(slice=bounds)
 
 
 def _resize_dynamic_slice(part: Instruction, dimension: int) -> None:
-    part.attrs["dynamic_slice_sizes"] = attribute_text(part.shape.dims)
+    part.set_attrs(dynamic_slice_sizes=part.shape.dims)
 
 
 def _resize_gather(part: Instruction, dimension: int) -> None:
     sizes = list(part.ints("slice_sizes"))
     sizes[dimension] = min(sizes[dimension], part.operands[0].shape.dims[dimension])
-    part.attrs["slice_sizes"] = attribute_text(sizes)
+    part.set_attrs(slice_sizes=sizes)
 
 
 _RESIZES: dict[str, Callable[[Instruction, int], None]] = {

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from hlotool.hlo import Instruction, attributes, opcodes
-from hlotool.hlo.groups import device_groups
 from hlotool.passes.overdecompose.split import RESULT, Chunking, Split, dims_of
-from hlotool.passes.sums import reducer_opcode
+from hlotool.rewrite import device_groups
 
 Rule = Callable[[Instruction, int, Split], Chunking | str]
 RULES: dict[str, Rule] = {}
@@ -56,7 +55,7 @@ def gives_like_arrays(op: Instruction) -> bool:
 
 def combiner(op: Instruction) -> str | None:
     """The opcode of a reduce's or a scatter's `to_apply`, if it is one of `IDENTITIES`."""
-    opcode, reducer = reducer_opcode(op), op.callee("to_apply")
+    opcode, reducer = attributes.reducer_opcode(op), op.callee("to_apply")
     same_type = all(value.shape.dtype == op.shape.dtype for value in (reducer.root, *reducer.parameters))
     return opcode if same_type and opcode in IDENTITIES else None
 

@@ -15,7 +15,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from hlotool.hlo import Builder, Computation, Instruction
-from hlotool.hlo.groups import Groups, device_groups
+from hlotool.hlo.groups import Groups
+from hlotool.rewrite import device_groups
 
 
 def stagger(computation: Computation, chunk_of: Mapping[Instruction, int]) -> None:

@@ -12,7 +12,7 @@ from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Instruction
 from hlotool.passes.schedule.forms import kind_of
 from hlotool.passes.schedule.queries import ModuleQueries, is_heavy
-from hlotool.rewrite.loop import Loop, close, unpacked
+from hlotool.rewrite import Builder, Loop
 
 _KINDS = ("all-gather", "dynamic-slice")  # an asynchronous slice fetches from the host
 
@@ -49,7 +49,7 @@ class EarlyGathers:
         self.body, state = loop.new_body(self.carried)
         self.copies = loop.given(state) | dict(zip(self.carried, state[loop.slot_count :], strict=True))
         results = loop.copy(self.body, wanted, self.copies)[: loop.slot_count]
-        close(self.body, [*results, *loop.copy(self.body, self.carried, loop.given(results))])
+        loop.close(self.body, [*results, *loop.copy(self.body, self.carried, loop.given(results))])
         self._prologue_seconds = sum(queries.cost(i).seconds for i in loop.needed(self.carried, {}))
 
     def seconds(self, body_seconds: float, old_body_seconds: float, trips: int) -> float:
@@ -60,7 +60,7 @@ class EarlyGathers:
         state = loop.initial_state()
         first = loop.copy(loop.instruction.computation, self.carried, loop.given(state))
         new = loop.run(self.body, [*state, *first], self._trips)
-        loop.retire(new, unpacked(new)[: loop.slot_count])
+        loop.retire(new, Builder(new.computation).elements(new)[: loop.slot_count])
         return new
 
 

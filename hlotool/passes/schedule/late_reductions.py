@@ -11,7 +11,8 @@ from hlotool.analysis.collectives import collectives_in
 from hlotool.hlo import Instruction
 from hlotool.passes.schedule.forms import kind_of
 from hlotool.passes.schedule.queries import FREE, ModuleQueries, is_heavy
-from hlotool.rewrite.loop import Copies, Loop, close, unpacked
+from hlotool.rewrite import Builder, Loop
+from hlotool.rewrite.loop import Copies
 
 _KINDS = ("all-reduce", "reduce-scatter", "dynamic-update-slice")  # an asynchronous update goes to the host
 
@@ -72,7 +73,7 @@ class LateReductions:
         self.copies = late_copies | copies
         for slot in self._late_slots:
             following[slot] = finished[slot]
-        close(self.body, following)
+        loop.close(self.body, following)
 
     def _begin(self, state: Sequence[Instruction]) -> tuple[list[Instruction], Copies]:
         """An iteration up to its reductions: the state after it, with what they need in further slots."""
@@ -101,7 +102,7 @@ class LateReductions:
     def commit(self) -> Instruction:
         loop = self._loop
         new = loop.run(self.body, self._begin(loop.initial_state())[0], self._trips - 1)
-        loop.retire(new, self._finish(unpacked(new))[0])
+        loop.retire(new, self._finish(Builder(new.computation).elements(new))[0])
         return new
 
 

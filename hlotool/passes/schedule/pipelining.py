@@ -15,7 +15,7 @@ from hlotool.passes.schedule.queries import ModuleQueries
 from hlotool.passes.schedule.search import Allowance, Candidate, best_order
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.copies import caller_counts
-from hlotool.rewrite.loop import Loop, keep_names
+from hlotool.rewrite.loop import Loop
 
 _Rewrite = EarlyGathers | LateReductions
 _LEAST_GAIN = 1e-3  # of the loop's time
@@ -136,7 +136,7 @@ class Pipeliner:
         self._uses[loop.body] -= 1
         self._uses[rewrite.body] += 1
         if not self._uses[loop.body]:
-            keep_names(rewrite.copies, rewrite.body)
+            loop.keep_names(rewrite.copies, rewrite.body)
         self._allowances[rewrite.body] = trial.allowance
         self._queries.loops_changed()
         return new

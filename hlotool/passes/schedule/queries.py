@@ -7,13 +7,13 @@ from collections.abc import Hashable
 from hlotool.analysis.collectives import collectives_in
 from hlotool.analysis.divergence import Divergence
 from hlotool.analysis.effects import Effects
-from hlotool.analysis.loops import TripCounts
 from hlotool.costmodel.cost import FREE as NO_COST
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory.liveness import Liveness
 from hlotool.costmodel.timeline import play
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.passes.schedule.policy import Policy
+from hlotool.rewrite import Loop
 from hlotool.rewrite.base import PassContext
 
 #: These take no time and no memory of their own, and read nothing.
@@ -69,7 +69,7 @@ class ModuleQueries:
     def loops_changed(self) -> None:
         self.expected_trips = self._context.cost.trip_counts(self.module)
         """With the user's counts: for judging what pays."""
-        self.proven_trips = TripCounts(self.module).of
+        self.proven_trips = Loop.trip_counts(self.module)
         """For what is legal, and for what is written into the module."""
         self._liveness.clear()
 
