@@ -120,9 +120,16 @@ class Builder:
         batch: _Sides = ((), ()),
         *,
         dtype: str | None = None,
-        **attributes: Any,
+        like: Instruction | None = None,
     ) -> Instruction:
-        """Dimensions as in `jax.lax.dot_general`. By default `lhs @ rhs`, in the type of `lhs`."""
+        """Dimensions as in `jax.lax.dot_general`. By default `lhs @ rhs`, in the type of `lhs`.
+
+        `like` is a dot whose type and precision it takes.
+        """
+        attributes: dict[str, Any] = {}
+        if like:
+            dtype = dtype or like.shape.dtype
+            attributes = {name: like.attr(name) for name in ("operand_precision", "algorithm")}
         contracting = contracting or ([lhs.shape.rank - 1], [len(batch[1])])
         for side, summed, shared in zip(("lhs", "rhs"), contracting, batch, strict=True):
             attributes |= {f"{side}_batch_dims": tuple(shared) or None, f"{side}_contracting_dims": summed}
