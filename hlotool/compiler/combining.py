@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Set
 
 from hlotool.analysis.effects import main_computations, ordered_by_hand
-from hlotool.hlo import Builder, Computation, Instruction, Module, Shape
-from hlotool.hlo.groups import device_groups
+from hlotool.hlo import Computation, Instruction, Module
 from hlotool.machine.flags import Switches
-from hlotool.passes.sums import reducer_opcode
+from hlotool.rewrite import combine, combining_key
 from hlotool.rewrite.base import PassContext
 
 
@@ -22,20 +21,15 @@ def run(module: Module, context: PassContext) -> list[str]:
         pinned = ordered_by_hand(computation) if sums else set()
         alike: dict[Hashable, set[Instruction]] = {}
         for total in sums:
-            if not total.shape.is_tuple and total not in pinned and not total.flag("constrain_layout"):
-                alike.setdefault(_kind(total), set()).add(total)
+            if total not in pinned:
+                alike.setdefault(combining_key(total), set()).add(total)
         # One kind at a time: a combined sum adds dependences, which the next kind must respect.
         for candidates in alike.values():
             if len(candidates) > 1:
                 for members in list(_sets(computation, candidates, context.machine.switches)):
-                    _combine(members)
+                    if len(members) > 1:
+                        combine(members)
     return []
-
-
-def _kind(total: Instruction) -> Hashable:
-    marks = total.attr("dimensions"), total.attr("frontend_attributes"), total.attr("channel_id") is None
-    reducer = reducer_opcode(total) or total.callee("to_apply")
-    return total.opcode, total.shape.dtype, reducer, device_groups(total), marks
 
 
 def _sets(
@@ -58,16 +52,3 @@ def _sets(
         elif is_later:
             later.add(instruction)
     yield members
-
-
-def _combine(members: list[Instruction]) -> None:
-    if len(members) < 2:
-        return
-    largest = max(members, key=lambda member: member.shape.size_bytes)
-    builder = Builder(largest.computation, like=largest)
-    shape = Shape.tuple_of(member.shape for member in members)
-    combined = builder.clone(largest, [member.operands[0] for member in members], shape=shape)
-    combined.attrs.pop("sharding", None)
-    for index, member in enumerate(members):
-        combined.computation.replace(member, builder.element(combined, index))
-    combined.name = largest.name

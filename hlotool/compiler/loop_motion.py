@@ -13,14 +13,13 @@ from __future__ import annotations
 from collections import Counter
 
 from hlotool.analysis.effects import Effects, main_computations, touches_host
-from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
-from hlotool.passes.cleanup.dead_code import remove_dead_instructions
+from hlotool.hlo import Builder, Instruction, Module, opcodes
+from hlotool.hlo.attributes import reducer_opcode
 from hlotool.passes.cleanup.reduce_scatters import form_reduce_scatters
 from hlotool.passes.cleanup.sinking import has_plain_state
-from hlotool.passes.sums import reducer_opcode
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.copies import caller_counts
-from hlotool.rewrite.loop import Copies, Loop
+from hlotool.rewrite.loop import Loop
 
 _KEEP_A_SUM = ("convert", "reshape", "transpose")
 _ONLY_WITH_A_USER = opcodes.FREE | {"broadcast", "iota", "reshape", "reverse", "slice", "transpose"}
@@ -83,28 +82,7 @@ def _hoist(loop: Loop, effects: Effects) -> None:
             same.add(instruction)
             if _is_worth_moving(instruction):
                 worthy.append(instruction)
-    if not worthy:
-        return
-    first, inside = loop.instruction.operands[0], Builder(loop.body)
-    before: Copies = loop.given(first.operands)
-    loop.copy(first.computation, worthy, before)
-    moved = set(loop.needed(worthy, loop.given(first.operands)))
-    carried = [instruction for instruction in worthy if not moved.issuperset(instruction.users)]
-    shape = Shape.tuple_of([*loop.instruction.shape.elements, *(value.shape for value in carried)])
-    for holder in (
-        loop.instruction,
-        first,
-        loop.body.root,
-        *loop.body.parameters,
-        *loop.condition.parameters,
-    ):
-        holder.shape = shape
-    first.set_operands([*first.operands, *(before[value] for value in carried)])
-    reads = [inside.element(loop.body.parameters[0], loop.slot_count + n) for n in range(len(carried))]
-    loop.body.root.set_operands([*loop.results, *reads])
-    for value, read in zip(carried, reads, strict=True):
-        loop.body.replace(value, read)
-    remove_dead_instructions(loop.body)
+    loop.hoist(worthy)
 
 
 def _may_leave(instruction: Instruction, effects: Effects) -> bool:
