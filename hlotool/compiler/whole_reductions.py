@@ -26,9 +26,10 @@ _LEAST_ROWS = 128
 
 
 def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
-    group = len(device_groups(collective)[0])
+    """Of an all-reduce, which doesn't say how it would be cut, the shards are taken to be thin."""
+    group, along = len(device_groups(collective)[0]), collective.ints("dimensions")
     is_asked_for = op_name(collective).endswith(("reduce_scatter", "psum_scatter"))
-    rows = collective.operands[0].shape.dims[collective.ints("dimensions")[0]] // group
+    rows = collective.operands[0].shape.dims[along[0]] // group if along else 0
     if group > _LARGEST_SMALL_GROUP and rows < _LEAST_ROWS and not is_asked_for:
         return True
     axes = [length for length in machine.topology if length > 1]

@@ -1,6 +1,7 @@
 """Each expectation is what libtpu 0.0.42.1 and 0.0.53.3 make of a `psum_scatter`."""
 
 import math
+import re
 
 import pytest
 
@@ -66,3 +67,12 @@ def test_thin_shards_of_a_large_group_stay_whole(group, rows, op_name, kind):
 def test_each_of_several_slices_sums_whole():
     result = hlotool.estimate(scatter(512, 256), chip="v6e", topology="16x16", slices=2)
     assert [op.cost.transfer.kind for op in result.ops if op.cost.transfer] == ["all-reduce"]
+
+
+def test_following_the_advice_to_offload_brings_the_reduce_scatter_back():
+    module, machine = scatter(64, 64), {"chip": "v5p", "topology": "4x4x4"}
+    before = hlotool.estimate(module, **machine)
+    (finding,) = (each for each in hlotool.findings(before) if each.kind == "sliced-all-reduce")
+    after = hlotool.estimate(module, flags=re.findall(r"--xla\w+=\w+", finding.remedy), **machine)
+    assert [op.cost.transfer.kind for op in after.ops if op.cost.transfer] == ["reduce-scatter"]
+    assert after.step_seconds < 0.6 * before.step_seconds
