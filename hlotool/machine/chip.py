@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
 import tomllib
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hlotool.hlo.errors import HloError
+from hlotool.machine.figures import problem_with
 
 CHIP_FOLDER = Path(__file__).parent / "chips"
 CHIP_NAMES = tuple(
@@ -63,6 +63,9 @@ class Chip:
     torus_dimensions: int
     wraparound_length: int
     pod_chips: int
+    slice_shapes: tuple[str, ...]
+    largest_cube_slice_chips: int
+    assumed_network: str
     link_bandwidth: float
     hop_seconds: float
     die_to_die_bandwidth: float
@@ -71,6 +74,7 @@ class Chip:
     rings: Rings
     one_axis_rings: Rings
     placed_by_number: bool
+    cores_first_from_jax: str
 
     sparsecores: int
     sparsecore_collectives: bool
@@ -110,20 +114,7 @@ class Chip:
 
 
 _TYPES = {field.name: str(field.type) for field in fields(Chip)}
-_MAY_BE_ZERO = (
-    "_seconds",
-    "cmem_bandwidth",
-    "cmem_bytes",
-    "die_to_die_bandwidth",
-    "dollars_per_hour",
-    "overlap_loss",
-    "reserved_hbm_bytes",
-    "sparsecores",
-    "step_error",
-    "wraparound_length",
-)
 _LABELS = ("name", "base", "aliases", "dollars_per_hour")
-_FRACTIONS = ("_efficiency", "_share", "overlap_loss")
 
 
 def load_chip(chip: str | os.PathLike[str] | Chip) -> Chip:
@@ -243,40 +234,9 @@ def _value(name: str, entry: Any, path: Path) -> Any:
     value = entry.get("value", entry) if isinstance(entry, dict) else entry
     if name not in _TYPES:
         raise HloError(f"{name} is not a figure of a chip", hint="See docs/chips.md.", source=str(path))
-    if problem := _problem(name, value):
+    if problem := problem_with(name, _TYPES[name], value):
         raise HloError(f"{name} must be {problem}, not {value!r}", source=str(path))
     if _TYPES[name] == "Rings":
         return tuple((topology, tuple(order)) for topology, order in value.items())
     convert = {"int": int, "tuple[str, ...]": tuple}.get(_TYPES[name])
     return convert(value) if convert else value
-
-
-def _is_ring(order: Any) -> bool:
-    is_numbers = isinstance(order, list) and all(isinstance(number, int) for number in order)
-    return is_numbers and sorted(order) == list(range(len(order)))
-
-
-def _problem(name: str, value: Any) -> str | None:
-    kind = _TYPES[name]
-    if name == "default_driver":
-        return None if value in ("fused", "sparsecore") else '"fused" or "sparsecore"'
-    if name == "device_kinds" and not value:
-        return "a list of one name or more"
-    if kind == "Rings":
-        is_table = isinstance(value, dict) and all(map(_is_ring, value.values()))
-        return None if is_table else "a table with each device once, such as { 2x2 = [0, 1, 3, 2] }"
-    if kind == "str":
-        return None if isinstance(value, str) else "a string"
-    if kind == "bool":
-        return None if isinstance(value, bool) else "true or false"
-    if kind.startswith("tuple"):
-        return (
-            None if isinstance(value, list) and all(isinstance(v, str) for v in value) else "a list of names"
-        )
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        return "a number"
-    if value < 0 or (value == 0 and not name.endswith(_MAY_BE_ZERO)):
-        return "above zero"
-    if kind == "int" and value != int(value):
-        return "a whole number"
-    return "at most 1" if name.endswith(_FRACTIONS) and value > 1 else None

@@ -16,11 +16,12 @@ from hlotool.machine.chip import Chip, chip_names, chips_named, load_chip
 from hlotool.machine.flag_text import read_flags
 from hlotool.machine.flags import Switches, remarks, switches_of
 from hlotool.machine.options import COLLECTIVE_MODES, MachineOptions, takes
+from hlotool.machine.slices import default_topology, slice_remarks
+from hlotool.machine.slices import topology_text as topology_text
 from hlotool.units import brief_bytes, read_bytes
 
 DEFAULT_CHIP = "7x"
 _SMALLEST_VMEM_LIMIT = 1 << 18
-_CUBE_SIDE = 4  # large slices of three dimensions are put together from cubes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,10 +114,6 @@ class Machine:
         return f"{slices}{self.chip.name} {topology_text(self.topology)}"
 
 
-def topology_text(topology: Sequence[int]) -> str:
-    return "x".join(map(str, topology))
-
-
 @takes(MachineOptions)
 def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> Machine:
     """The machine for a module of `devices` devices, filling in and noting what isn't given.
@@ -148,7 +145,7 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
     if slice_devices * slices > MAX_DEVICES:
         raise HloError(f"{slices} slices are more than the {MAX_DEVICES:,} devices that can be modelled")
     _check_collectives(collectives, spec, per_chip)
-    notes += remarks(flags, spec)
+    notes += slice_remarks(shape, spec) + remarks(flags, spec)
     if vmem_limit is None and (flagged := switches_of(flags, spec).vmem_limit) is not None:
         vmem_limit = f"{flagged >> 10}KiB"
     limit = spec.default_vmem_limit_bytes if vmem_limit is None else vmem_limit_bytes(vmem_limit)
@@ -184,25 +181,6 @@ def given_topology(options: Mapping[str, Any]) -> str | Sequence[int] | None:
             hint="Leave out the topology, or the number after the chip's name.",
         )
     return topology or str(chips)
-
-
-def default_topology(chips: int, dimensions: int) -> tuple[int, ...]:
-    """The most compact shape, in the order that Google Cloud writes it: 2x2x1, 2x4, 4x4x8."""
-    if dimensions == 3 and chips >= _CUBE_SIDE**3 and chips % _CUBE_SIDE**3 == 0:
-        return tuple(sorted(_CUBE_SIDE * side for side in default_topology(chips // _CUBE_SIDE**3, 3)))
-    sides, factor = [1] * dimensions, 2
-    factors = []
-    while chips > 1:
-        if factor * factor > chips:
-            factor = chips
-        if chips % factor:
-            factor += 1
-        else:
-            factors.append(factor)
-            chips //= factor
-    for factor in reversed(factors):
-        sides[sides.index(min(sides))] *= factor
-    return tuple(sorted(sides, key=lambda side: (side == 1, side)))
 
 
 def vmem_limit_bytes(limit: str | int) -> int:

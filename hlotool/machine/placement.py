@@ -1,13 +1,17 @@
-"""Where each logical device sits on the torus: the choice that JAX's `create_device_mesh` makes."""
+"""Where each logical device sits on the torus: as the installed JAX's `create_device_mesh` puts it."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import metadata
 from itertools import combinations, product
 
-from hlotool.machine.machine import Machine, topology_text
+from hlotool.machine.chip import Chip
+from hlotool.machine.machine import Machine
+from hlotool.machine.slices import topology_text
 
 Place = tuple[int, ...]
 """A chip's coordinates, then the core."""
@@ -22,17 +26,33 @@ def places(machine: Machine) -> Sequence[Place]:
     rings = dict(chip.rings + chip.one_axis_rings if count in mesh else chip.rings)
     order = rings.get(topology_text(machine.topology), ())
     if len(order) != count:  # a ring is for the usual number of devices a chip
-        order = tuple(range(count)) if chip.placed_by_number else ()
-    return _places(sides, mesh, order)
+        order = _by_number(count, mesh[-1], chip) if chip.placed_by_number else ()
+    return _places(sides, mesh, order, _takes_cores_first(chip.cores_first_from_jax))
+
+
+def _by_number(count: int, last_axis: int, chip: Chip) -> tuple[int, ...]:
+    """A last axis as long as a tray's ring goes round each tray."""
+    ring = next((ring for _, ring in chip.rings if len(ring) == last_axis), (0,))
+    return tuple(first + number for first in range(0, count, len(ring)) for number in ring)
+
+
+@cache
+def _takes_cores_first(from_jax: str) -> bool:
+    def numbers(text: str) -> list[int]:
+        return list(map(int, re.findall(r"\d+", text)))
+
+    return bool(from_jax) and numbers(metadata.version("jax")) >= numbers(from_jax)
 
 
 @lru_cache(maxsize=16)
-def _places(sides: tuple[int, ...], mesh: tuple[int, ...], order: tuple[int, ...]) -> Sequence[Place]:
+def _places(
+    sides: tuple[int, ...], mesh: tuple[int, ...], order: tuple[int, ...], cores_first: bool
+) -> Sequence[Place]:
     if order:
         *axes, cores = sides
         numbered = [(*reversed(at[:-1]), at[-1]) for at in product(*map(range, (*reversed(axes), cores)))]
         return [numbered[number] for number in order]
-    factors = _whole_axes(sides, mesh) or _split_axes(sides, mesh)
+    factors = _whole_axes(sides, mesh, cores_first) or _split_axes(sides, mesh)
     found: list[Place] = [(0,) * len(sides)]
     for logical, taken in enumerate(factors):
         for axis, size in enumerate(taken):
@@ -41,11 +61,18 @@ def _places(sides: tuple[int, ...], mesh: tuple[int, ...], order: tuple[int, ...
     return found
 
 
-def _whole_axes(sides: tuple[int, ...], mesh: tuple[int, ...]) -> list[tuple[int, ...]] | None:
+def _whole_axes(
+    sides: tuple[int, ...], mesh: tuple[int, ...], cores_first: bool
+) -> list[tuple[int, ...]] | None:
     """Each mesh axis, last first, takes as many whole physical axes as multiply to its size."""
     free, factors = list(range(len(sides))), []
+
+    def rank(axes: tuple[int, ...]) -> tuple[int, ...]:
+        ranks = [(axis + 1) % len(sides) for axis in axes]  # the cores' axis is the last
+        return (min(ranks, default=0), sum(ranks)) if cores_first else ()
+
     for size in reversed(mesh):
-        choices = (axes for n in range(len(free), -1, -1) for axes in combinations(free, n))
+        choices = (axes for n in range(len(free), -1, -1) for axes in sorted(combinations(free, n), key=rank))
         axes = next((axes for axes in choices if math.prod(sides[a] for a in axes) == size), None)
         if axes is None:
             return None

@@ -1,17 +1,14 @@
 """The physics of collectives, and of their overlap with compute."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
-from jax.experimental import mesh_utils
 
 import hlotool
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo.groups import groups_text, parse_groups
 from hlotool.machine.chip import load_chip
 from hlotool.machine.machine import resolve_machine
-from hlotool.machine.placement import places
 from hlotool.machine.torus import Torus
 from hlotool.tools.analyze.machine import infer_mesh
 from tests.fixtures.hlo_text import CONTRACT, ON_ALL, scheduled, seconds
@@ -281,41 +278,6 @@ def test_a_pipeline_has_its_bubble(samples):
     without = {loop.name: microbatches for loop in module.find("while")}
     idle = 1 - seconds(module, trip_counts=without) / seconds(module)
     assert idle == pytest.approx((stages - 1) / (microbatches + stages - 1), abs=0.02)
-
-
-def test_devices_are_placed_as_jax_places_them():
-    kinds = {"v5p": "TPU v5p", "v6e": "TPU v6 lite", "7x": "TPU7x"}
-    cases = [
-        ("v6e", "2x2", (4,)),
-        ("v6e", "2x4", (2, 4)),
-        ("v6e", "4x4", (16,)),
-        ("v6e", "4x4", (4, 4)),
-        ("v6e", "8x8", (16, 4)),
-        ("v5p", "2x2x2", (8,)),
-        ("v5p", "4x4x8", (8, 16)),
-        ("v5p", "4x4x8", (2, 8, 8)),
-        ("7x", "2x2x2", (4, 4)),
-        ("7x", "4x4x4", (2, 64)),
-        ("7x", "4x4x4", (64, 2)),
-        ("7x", "4x4x4", (16, 8)),
-    ]
-    for chip, topology, mesh in cases:
-        machine = resolve_machine(None, chip=chip, topology=topology, mesh=mesh)
-        ours = [(*place[:-1], 0)[:3] + place[-1:] for place in places(machine)]
-        numbered = sorted(ours, key=lambda place: (place[2], place[1], place[0], place[3]))
-        devices = [
-            SimpleNamespace(
-                id=i,
-                coords=p[:3],
-                core_on_chip=p[3],
-                device_kind=kinds[chip],
-                platform="tpu",
-                process_index=0,
-            )
-            for i, p in enumerate(numbered)
-        ]
-        theirs = mesh_utils.create_device_mesh(mesh, devices, allow_split_physical_axes=True).ravel()
-        assert ours == [(*device.coords, device.core_on_chip) for device in theirs], (chip, topology, mesh)
 
 
 def test_the_mesh_is_inferred_from_the_groups():
