@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass
 
 import hlotool
-from calibration.fitting import fit, median_and_worst, table
+from calibration.fitting import median_and_worst, table
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Instruction
+from hlotool.machine.fitting import Measurements, fit
 from hlotool.machine.machine import resolve_machine
 
 HOST_TIMED = "R-Oliver/tpu-perf-model"
@@ -84,7 +85,11 @@ def host_timed_matmuls(rows, chip_name):
 
 
 def _fit(chip, names, cases):
-    return fit(chip, names, lambda c: [case.predict(c) for case in cases], [case.seconds for case in cases])
+    return fit(
+        chip,
+        names,
+        Measurements(lambda c: [case.predict(c) for case in cases], [case.seconds for case in cases]),
+    )
 
 
 def _score(label, chip, cases):

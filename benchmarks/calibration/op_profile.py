@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import hlotool
-from calibration.fitting import fit, table
+from calibration.fitting import table
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Instruction
+from hlotool.machine.fitting import Measurements, fit
 from hlotool.machine.machine import resolve_machine
 
 _CONSTANTS = (
@@ -78,13 +79,8 @@ def _weighted_error(ops, predicted):
 def _fit(ops, chip):
     time = np.array([op.runs * op.seconds for op in ops])
     weights = np.sqrt(time / time.max())
-    return fit(
-        chip,
-        _CONSTANTS + _SHARED,
-        lambda c: predict(ops, c),
-        np.maximum([op.seconds for op in ops], 1e-9),
-        weights,
-    )
+    seconds = np.maximum([op.seconds for op in ops], 1e-9)
+    return fit(chip, _CONSTANTS + _SHARED, Measurements(lambda c: predict(ops, c), seconds, weights))
 
 
 def calibrate(shared, constants):

@@ -9,8 +9,9 @@ from scipy.optimize import lsq_linear
 from scipy.stats import t as student_t
 
 import hlotool
-from calibration.fitting import median_and_worst, rounded, table
+from calibration.fitting import median_and_worst, table
 from hlotool.hlo import Module
+from hlotool.machine.fitting import rounded
 
 # Nothing but whole steps measures a kernel, so two constants are fitted here, for all chips together.
 # A point is (1 / kernel_vector_efficiency, kernel_overlap_loss): time is nearly linear in those.

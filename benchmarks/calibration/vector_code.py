@@ -14,7 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 import hlotool
-from calibration.fitting import median_and_worst, rounded, table
+from calibration.fitting import median_and_worst, table
+from hlotool.machine.fitting import rounded
 
 _CHIPS = ("v4", "v5e", "v5p", "v6e", "7x")
 _SHAPE = (512, 1024)

@@ -18,6 +18,12 @@ from hlotool.tools.compare import compare
 @click.argument("profile", metavar="PROFILE")
 @click.argument("dump", metavar="[DUMP]", required=False)
 @click.option("--module", metavar="NAME|N", help="Which program, if not the one that took longest.")
+@click.option(
+    "--fit",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Fit the chip to the profile, and write it here.",
+)
 @machine_options
 @format_option
 @click.option(

@@ -20,9 +20,10 @@ _OUTPUT_FOLDERS = {"dump_to": "[0-9][0-9]*-*.hlo", "dumps": "*.*.hlo"}
 
 def keep_inputs(parameters: Mapping[str, Any], *, in_place: bool = False) -> None:
     """Raises if a command would write over what it reads. `in_place` lets -o replace a lone module."""
-    output, save = parameters.get("output"), parameters.get("save")
-    if output and save and os.path.realpath(output) == os.path.realpath(save):
-        raise _refusal("-o", output, "the saved search")
+    output = parameters.get("output")
+    for name, what in (("save", "the saved search"), ("fit", "the fitted chip")):
+        if output and parameters.get(name) and os.path.realpath(output) == os.path.realpath(parameters[name]):
+            raise _refusal("-o", output, what)
     for flag, path in _outputs(parameters):
         if (identity := _identity(path)) is None or not path.is_file():
             continue
@@ -41,7 +42,7 @@ def _refusal(flag: str, path: Path, what: str) -> HloError:
 
 
 def _outputs(parameters: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
-    for flag, name in (("-o", "output"), ("--save", "save")):
+    for flag, name in (("-o", "output"), ("--save", "save"), ("--fit", "fit")):
         if (path := parameters.get(name)) and str(path) != "-":
             yield flag, path
     for name, pattern in _OUTPUT_FOLDERS.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from hlotool.costmodel.work import count_work
 from hlotool.hlo import Computation, HloError, Instruction, Module, opcodes
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.groups import Groups
+from hlotool.machine.chip import Chip
 from hlotool.machine.machine import Machine
 
 _DYNAMIC_SIZES = {
@@ -69,7 +71,16 @@ class CostModel:
         compiled_limit = compiled_vmem_limit or machine.vmem_limit
         # With more scoped VMEM than it was compiled for, the compiler would choose and place anew.
         self._as_compiled = compiled_limit >= machine.vmem_limit
-        self._core = TensorCore(machine, keeps_placement=compiled_limit == machine.vmem_limit)
+        self._keeps_placement = compiled_limit == machine.vmem_limit
+        self._core = TensorCore(machine, keeps_placement=self._keeps_placement)
+
+    def on(self, chip: Chip) -> CostModel:
+        """The same model with other constants, which reads no kernel again."""
+        other = copy(self)
+        other.machine = replace(self.machine, chip=chip)
+        other._network = Network(other.machine)
+        other._core = TensorCore(other.machine, keeps_placement=self._keeps_placement)
+        return other
 
     def op(self, instruction: Instruction) -> OpCost:
         """One run of an instruction that isn't control flow, with nothing else going on."""

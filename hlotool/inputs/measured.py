@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 
 from hlotool.hlo import opcodes
 from hlotool.inputs import events
-from hlotool.inputs.events import Core, Event, Profile
+from hlotool.inputs.events import Core, Counts, Event, Profile
 
 _OPCODE = re.compile(r"[\])}] ([a-z][a-z0-9\-]*)\(")
-# Their events span those of the instructions that they run.
 _UNNAMED_PROGRAM = "unnamed"
 
 
@@ -25,6 +24,7 @@ class MeasuredOp:
     runs: int  # in one run of the program
     seconds: float  # the median of one run of the op
     span_seconds: float | None  # for the start of a transfer, until its end was seen
+    counts: Counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,7 @@ class _Tally:
     whole: _Samples = field(default_factory=_Samples)
     ops: dict[str, _Samples] = field(default_factory=lambda: defaultdict(_Samples))
     spans: dict[str, _Samples] = field(default_factory=lambda: defaultdict(_Samples))
-    texts: dict[str, str] = field(default_factory=dict)
+    latest: dict[str, Event] = field(default_factory=dict)
     counts: dict[tuple[int, int], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
 
@@ -87,7 +87,7 @@ def _count(core: Core, index: int, side: int, tallies: dict[str, _Tally]) -> Non
     for event in core.lines.get(events.OPS_LINE, []):
         number, tally = run_of(event)
         tally.ops[event.name].by_side[side].append(event.duration_ps)
-        tally.texts[event.name] = event.text
+        tally.latest[event.name] = event
         tally.counts[index, number][event.name] += 1
     for event in core.lines.get(events.ASYNC_LINE, []):
         run_of(event)[1].spans[event.name].by_side[side].append(event.duration_ps)
@@ -101,10 +101,17 @@ def _program(label: str, tally: _Tally) -> MeasuredProgram:
     ops = [
         # The higher median, since a profile can start or stop in the middle of a run.
         MeasuredOp(
-            name, opcode, text, statistics.median_high(counts[name]), seconds, tally.spans[name].seconds()
+            name,
+            opcode,
+            event.text,
+            statistics.median_high(counts[name]),
+            seconds,
+            tally.spans[name].seconds(),
+            event.counts,
         )
-        for name, text in tally.texts.items()
-        if (opcode := _opcode(name, text)) not in opcodes.CONTROL_FLOW
+        for name, event in tally.latest.items()
+        # The events of control flow span those of the instructions that it runs.
+        if (opcode := _opcode(name, event.text)) not in opcodes.CONTROL_FLOW
         and (seconds := tally.ops[name].seconds()) is not None
     ]
     runs = max(Counter(core for core, _ in tally.counts).values())

@@ -74,7 +74,8 @@ def _trace_cores(records: list[dict[str, Any]]) -> list[Core]:
     for record in records:
         line = line_names.get((record.get("pid"), record.get("tid")))
         if record.get("ph") == "X" and line in events.LINES and record["pid"] in cores:
-            label = events.name_and_text(record["name"], record.get("args", {}).get("long_name", ""))
+            stats = record.get("args", {})
+            label = *events.name_and_text(record["name"], stats.get("long_name", "")), events.counts_of(stats)
             start, duration = (round(float(record.get(key, 0)) * _PS_PER_US) for key in ("ts", "dur"))
             cores[record["pid"]].lines.setdefault(line, []).append(Event(start, duration, *label))
     return list(cores.values())

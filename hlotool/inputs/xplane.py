@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hlotool.inputs import events
-from hlotool.inputs.events import Core, Event, Profile
+from hlotool.inputs.events import Core, Counts, Event, Profile
 from hlotool.inputs.machine import chip_of_device_type
 from hlotool.xla import schemas
 
@@ -35,7 +35,10 @@ def read_xplane(data: bytes, source: str, *, with_events: bool = True) -> Profil
 
 def _core(number: int, plane: Any) -> Core:
     labels = {
-        key: events.name_and_text(metadata.name, metadata.display_name)
+        key: (
+            *events.name_and_text(metadata.name, metadata.display_name),
+            events.counts_of(_stats(metadata, plane)),
+        )
         for key, metadata in plane.event_metadata.items()
     }
     core = Core(number)
@@ -43,7 +46,11 @@ def _core(number: int, plane: Any) -> Core:
         if line.name in events.LINES:
             origin_ps = line.timestamp_ns * 1000
             core.lines.setdefault(line.name, []).extend(
-                Event(origin_ps + e.offset_ps, e.duration_ps, *labels.get(e.metadata_id, ("unnamed", "")))
+                Event(
+                    origin_ps + e.offset_ps,
+                    e.duration_ps,
+                    *labels.get(e.metadata_id, ("unnamed", "", Counts())),
+                )
                 for e in line.events
             )
     return core

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -114,7 +114,9 @@ class Chip:
 
 
 _TYPES = {field.name: str(field.type) for field in fields(Chip)}
-_LABELS = ("name", "base", "aliases", "dollars_per_hour")
+_EVIDENCE = ("measured", "step_error")
+_IDENTITY = ("name", "base", "aliases")
+_LABELS = (*_IDENTITY, "dollars_per_hour")
 
 
 def load_chip(chip: str | os.PathLike[str] | Chip) -> Chip:
@@ -168,6 +170,29 @@ def chip_of_device_kind(kind: str) -> Chip | None:
         return text.lower().replace("tpu", "").replace(" ", "")
 
     return find_chip(lambda chip: plain(kind) in map(plain, (chip.name, *chip.aliases, *chip.device_kinds)))
+
+
+def save_chip(chip: Chip, path: Path, sources: Mapping[str, str]) -> None:
+    """Writes what sets a chip apart from its base, and what has a source. It takes the file's name."""
+    base = _built_in_figures(chip.base or "common")
+    lines = [f"format = {FORMAT}", f"base = {_toml(chip.base or 'common')}"]
+    for name, kind in _TYPES.items():
+        value = getattr(chip, name)
+        if name not in _IDENTITY and (value != base.get(name) or name in (*sources, *_EVIDENCE)):
+            value = dict(value) if kind == "Rings" else value
+            lines.append(
+                f"{name} = {_toml({'value': value, 'source': sources[name]} if name in sources else value)}"
+            )
+    try:
+        path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise HloError(f"can't write the chip file: {error.strerror}", source=str(path)) from None
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_toml(entry)}' for key, entry in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 @cache
@@ -224,9 +249,7 @@ def _figures(path: Path, is_common: bool = False) -> dict[str, Any]:
     inherited = _built_in_figures(base)
     if any(value != inherited.get(name) for name, value in own.items() if name not in _LABELS):
         # Measurements of the base say nothing of a chip that differs from it.
-        inherited = inherited | {
-            name: _built_in_figures("common")[name] for name in ("measured", "step_error")
-        }
+        inherited = inherited | {name: _built_in_figures("common")[name] for name in _EVIDENCE}
     return inherited | own
 
 

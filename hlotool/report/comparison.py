@@ -9,7 +9,7 @@ from hlotool.report.parts import (
     titled_table,
 )
 from hlotool.report.text import printable
-from hlotool.tools.compare.result import ComparedOp, Comparison
+from hlotool.tools.compare.result import Calibration, ComparedOp, Comparison
 from hlotool.units import seconds_text
 
 _LONGEST_NAME = 40
@@ -24,6 +24,7 @@ def comparison_text(comparison: Comparison, *, top: int | None = None) -> str:
         _section(
             "No prediction", [f"{share:6.1%}  {why}" for why, share in comparison.uncovered_shares.items()]
         ),
+        _calibration(comparison.calibration),
         _section("Notes", [*comparison.notes]),
         _section("Assumed", [*comparison.assumptions]),
     ]
@@ -45,6 +46,18 @@ def _summary(comparison: Comparison) -> list[str]:
             f"Ops: time-weighted error {error:.1%}, over {comparison.covered_share:.1%} of their time"
         )
     return lines
+
+
+def _calibration(fitted: Calibration | None) -> list[str]:
+    if fitted is None:
+        return []
+    lines = [f"{name}: {old:.3g} -> {new:.3g}" for name, (old, new) in fitted.constants.items()]
+    lines += [
+        f"Error on ops left out: {fitted.error_before:.1%} before, {fitted.error_after:.1%} after.",
+        f"Not shown by this profile, so left as they were: {', '.join(fitted.not_shown)}.",
+        "Give the file to --chip.",
+    ]
+    return _section(f"Fitted to {fitted.kinds_of_op} kinds of op", lines)
 
 
 def _table(comparison: Comparison, top: int | None) -> list[str]:

@@ -1,13 +1,11 @@
 """`hlotool compare`, on profiles that are built here in both of the profiler's formats."""
 
-import gzip
 import json
 
 import pytest
 
 import hlotool
-
-US = 1_000_000  # picoseconds
+from tests.fixtures.profiles import core, trace, xplane
 
 MODULE = """HloModule jit_step, is_scheduled=true
 
@@ -31,72 +29,6 @@ REDUCE = (
     f"%all-reduce.5 = {ARRAY} all-reduce({ARRAY} %a), channel_id=1, replica_groups=[1,4]<=[4], "
     "use_global_device_ids=true, to_apply=%add.7"
 )
-
-
-def core(*runs, program="jit_step(7)", start=0):
-    """A core's lines, as (label, start, duration) in us. Each run is a list of (text, duration)."""
-    lines = {"XLA Modules": [], "XLA Ops": []}
-    for ops in runs:
-        began = start
-        for text, duration in ops:
-            lines["XLA Ops"].append((text, start, duration))
-            start += 0 if text is WHILE else duration  # the ops that follow are its body
-        lines["XLA Modules"].append((program, began, start - began + 1))
-        start += 50
-    return lines
-
-
-def varint(value):
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
-
-
-def message(*fields):
-    encoded = b""
-    for number, value in fields:
-        if isinstance(value, int):
-            encoded += varint(number << 3) + varint(value)
-        else:
-            data = value.encode() if isinstance(value, str) else value
-            encoded += varint(number << 3 | 2) + varint(len(data)) + data
-    return encoded
-
-
-def entry(key, name, *more):
-    return message((1, key), (2, message((1, key), (2, name), *more)))
-
-
-def xplane(cores, *, device="TPU v6 Lite", megacore=0, proto=None):
-    planes = []
-    for number, lines in enumerate(cores):
-        labels = dict.fromkeys(label for events in lines.values() for label, _, _ in events)
-        ids = {label: key for key, label in enumerate(labels, 1)}
-        fields = [(2, f"/device:TPU:{number}")]
-        for name, events in lines.items():
-            encoded = [(4, message((1, ids[label]), (2, at * US), (3, us * US))) for label, at, us in events]
-            fields.append((3, message((2, name), *encoded)))
-        fields += [(4, entry(key, label)) for label, key in ids.items()]
-        fields += [(5, entry(1, "device_type_string")), (6, message((1, 1), (5, device)))]
-        fields += [(5, entry(2, "has_megacore")), (6, message((1, 2), (4, megacore)))]
-        planes.append(message(*fields))
-    if proto:
-        program = entry(7, "jit_step(7)", (5, message((1, 1), (6, message((1, proto))))))
-        planes.append(message((2, "/host:metadata"), (4, program), (5, entry(1, "Hlo Proto"))))
-    return message(*((1, plane) for plane in planes))
-
-
-def trace(cores):
-    records = []
-    for pid, lines in enumerate(cores):
-        records.append(
-            {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"/device:TPU:{pid}"}}
-        )
-        for tid, (name, events) in enumerate(lines.items()):
-            place = {"pid": pid, "tid": tid}
-            records.append({"ph": "M", **place, "name": "thread_name", "args": {"name": name}})
-            for label, at, us in events:
-                names = {"name": "renamed", "args": {"long_name": label}} if "=" in label else {"name": label}
-                records.append({"ph": "X", **place, "ts": at, "dur": us, **names})
-    return gzip.compress(json.dumps({"traceEvents": [*records, {}]}).encode())
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from pathlib import Path
 from typing import Unpack
 
 from hlotool.hlo import HloError, Module, opcodes
@@ -13,8 +14,9 @@ from hlotool.inputs.loading import load, module_of
 from hlotool.inputs.measured import MeasuredOp, MeasuredProgram, measure
 from hlotool.inputs.profiles import read_profile
 from hlotool.inputs.protos import modules_in_proto
-from hlotool.machine.chip import load_chip
+from hlotool.machine.chip import load_chip, save_chip
 from hlotool.machine.options import MachineOptions, takes
+from hlotool.tools.compare.calibration import calibrate
 from hlotool.tools.compare.op_predictions import Estimator, Prediction, from_module, from_own_text
 from hlotool.tools.compare.result import ComparedOp, Comparison
 
@@ -27,12 +29,14 @@ def compare(
     dump: Module | str | os.PathLike[str] | None = None,
     *,
     module: str | int | None = None,
+    fit: str | os.PathLike[str] | None = None,
     **options: Unpack[MachineOptions],
 ) -> Comparison:
     """Compare a profile (.xplane.pb, .trace.json.gz or their folder) with the model.
 
     `dump` is the compiled module, or its path, where the profile doesn't hold it. `module` chooses
-    among the profile's programs; the default is the dump's, else the one that took longest.
+    among the profile's programs; the default is the dump's, else the one that took longest. `fit` is
+    where to write a chip file with the constants that the profile shows.
     """
     if options.get("collectives") not in (None, "as-compiled"):
         raise HloError("a profile is compared with the program as it ran", hint="Leave out --collectives.")
@@ -46,6 +50,8 @@ def compare(
     if choice is None and given and any(program.name == given.name for program in programs):
         choice = given.name
     program, notes = _choose_program(programs, choice, recorded)
+    if chip is None and fit is not None:
+        raise HloError("the profile doesn't name its chip, so there is none to fit", hint="Give --chip.")
     if chip is None:
         notes.append("The profile doesn't name its chip: give it with --chip.")
 
@@ -55,7 +61,12 @@ def compare(
     else:
         step_seconds, predict = None, from_own_text(estimator)
         notes.append("The profile holds no module, so each op was timed alone, from its own text.")
-    ops = [_compared(op, Prediction(reason=_WAITS) if _waits(op) else predict(op)) for op in program.ops]
+    predicted = [(op, Prediction(reason=_WAITS) if _waits(op) else predict(op)) for op in program.ops]
+    ops, calibration = [_compared(*pair) for pair in predicted], None
+    if chip and fit is not None:
+        calibration = calibrate(chip, predicted, has_bodies=compiled is not None)
+        source = f"fitted to {calibration.kinds_of_op} kinds of op in a profile of {program.name}"
+        save_chip(calibration.chip, Path(fit), dict.fromkeys(calibration.constants, source))
     return Comparison(
         program=program.name,
         chip=estimator.chip,
@@ -65,6 +76,7 @@ def compare(
         ops=tuple(sorted(ops, key=lambda op: -op.total_seconds)),
         notes=tuple(notes),
         assumptions=tuple(estimator.assumptions),
+        calibration=calibration,
     )
 
 

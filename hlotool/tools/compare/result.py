@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from hlotool.machine.chip import Chip
+
 SCHEMA = 1
 
 
@@ -33,6 +35,28 @@ class ComparedOp:
 
 
 @dataclass(frozen=True, slots=True)
+class Calibration:
+    """A chip fitted to a profile. The errors are time-weighted, each op's from a fit that left it out."""
+
+    chip: Chip
+    constants: dict[str, tuple[float, float]]
+    """Before and after."""
+    not_shown: tuple[str, ...]
+    kinds_of_op: int
+    error_before: float
+    error_after: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "constants": {name: {"before": old, "after": new} for name, (old, new) in self.constants.items()},
+            "not_shown": list(self.not_shown),
+            "kinds_of_op": self.kinds_of_op,
+            "error_before": self.error_before,
+            "error_after": self.error_after,
+        }
+
+
+@dataclass(frozen=True, slots=True)
 class Comparison:
     """One program of a profile against the model, per device and per run. The costliest op is first."""
 
@@ -44,6 +68,7 @@ class Comparison:
     ops: tuple[ComparedOp, ...]
     notes: tuple[str, ...]
     assumptions: tuple[str, ...]
+    calibration: Calibration | None = None
 
     @property
     def op_seconds(self) -> float:
@@ -91,4 +116,5 @@ class Comparison:
             "ops": [asdict(op) for op in self.ops],
             "notes": list(self.notes),
             "assumptions": list(self.assumptions),
+            "calibration": self.calibration and self.calibration.to_dict(),
         }

@@ -1,0 +1,93 @@
+"""Fits a chip's constants to measured times, and tells which of them those times can settle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hlotool.machine.chip import Chip
+
+# What each constant could physically be. A fit that ends on a bound is missing a mechanism.
+BOUNDS = {
+    "mxu_efficiency": (0.3, 1.0),
+    "hbm_efficiency": (0.3, 1.0),
+    "link_efficiency": (0.3, 1.0),
+    "tensorcore_link_efficiency": (0.2, 1.0),
+    "vector_efficiency": (0.2, 1.0),
+    "op_seconds": (0.2e-6, 30e-6),
+    "collective_launch_seconds": (0.5e-6, 100e-6),
+    "hbm_write_efficiency": (0.5, 1.0),
+    "overlap_loss": (0.0, 1.0),
+    "vector_overlap_loss": (0.0, 1.0),
+    "kernel_vector_efficiency": (0.2, 1.0),
+    "kernel_overlap_loss": (0.0, 1.0),
+    "tile_seconds": (0.0, 3e-6),
+    "strided_piece_seconds": (1e-9, 50e-9),
+    "gather_row_seconds": (0.5e-9, 50e-9),
+    "scatter_piece_seconds": (0.0, 50e-9),
+    "sparsecore_launch_seconds": (0.5e-6, 100e-6),
+}
+_OUTLIER_ERROR = 0.05
+_NUDGE = 0.05
+_LEAST_EFFECT = 0.25
+"""A constant shows in a time that moves by this share of a change to it."""
+_LEAST_CASES = 2
+
+
+@dataclass(frozen=True)
+class Measurements:
+    predict: Callable[[Chip], Any]
+    seconds: Sequence[float]
+    weights: Any = 1.0
+
+    def log_ratios(self, chip: Chip) -> Any:
+        return np.log(np.maximum(self.predict(chip), 1e-12) / np.asarray(self.seconds))
+
+
+def fit(chip: Chip, names: Sequence[str], measured: Measurements, pull: float = 0) -> dict[str, float]:
+    """The values of `names` that bring the predictions closest, by relative error.
+
+    `pull` holds them to the chip's own: to move one across its bounds counts as an error of that size.
+    """
+    from scipy.optimize import least_squares
+
+    if not names:
+        return {}
+    low, high = np.array([BOUNDS[name] for name in names]).T
+    own = (np.array([getattr(chip, name) for name in names]) - low) / (high - low)
+
+    def values(position: Any) -> dict[str, Any]:
+        return dict(zip(names, map(float, low + position * (high - low)), strict=True))
+
+    def residuals(position: Any) -> Any:
+        errors = measured.weights * measured.log_ratios(replace(chip, **values(position)))
+        return np.concatenate([errors, pull * (position - own)])
+
+    # From the middle of the bounds, so that the result doesn't depend on an earlier fit.
+    start = np.full(len(names), 0.5)
+    best = least_squares(
+        residuals, start, bounds=(0, 1), loss="soft_l1", f_scale=_OUTLIER_ERROR, diff_step=1e-3, ftol=1e-5
+    )
+    return {name: rounded(value) for name, value in values(best.x).items()}
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.3g}") if value > 1e-12 else 0.0
+
+
+def shown_constants(chip: Chip, among: Sequence[str], measured: Measurements) -> list[str]:
+    """Those whose effect on the times no constant before them could imitate, in two cases or more."""
+    before, names, effects = measured.log_ratios(chip), [], np.empty((len(measured.seconds), 0))
+    for name in among:
+        value, high = getattr(chip, name), BOUNDS[name][1]
+        nudged: dict[str, Any] = {name: value * (1 - _NUDGE) if value else high * _NUDGE}
+        effect = (measured.log_ratios(replace(chip, **nudged)) - before) / _NUDGE
+        own = effect - effects @ np.linalg.lstsq(effects, effect)[0]
+        cases = np.count_nonzero(abs(effect) >= _LEAST_EFFECT)
+        if cases >= _LEAST_CASES and np.linalg.norm(own) >= _LEAST_EFFECT * _LEAST_CASES**0.5:
+            names.append(name)
+            effects = np.column_stack([effects, effect])
+    return names
