@@ -34,7 +34,6 @@ _OUTLIER_ERROR = 0.05
 _NUDGE = 0.05
 _LEAST_EFFECT = 0.25
 """A constant shows in a time that moves by this share of a change to it."""
-_LEAST_CASES = 2
 
 
 @dataclass(frozen=True)
@@ -79,15 +78,14 @@ def rounded(value: float) -> float:
 
 
 def shown_constants(chip: Chip, among: Sequence[str], measured: Measurements) -> list[str]:
-    """Those whose effect on the times no constant before them could imitate, in two cases or more."""
+    """Those whose effect on the times no constant before them could imitate."""
     before, names, effects = measured.log_ratios(chip), [], np.empty((len(measured.seconds), 0))
     for name in among:
         value, high = getattr(chip, name), BOUNDS[name][1]
         nudged: dict[str, Any] = {name: value * (1 - _NUDGE) if value else high * _NUDGE}
         effect = (measured.log_ratios(replace(chip, **nudged)) - before) / _NUDGE
         own = effect - effects @ np.linalg.lstsq(effects, effect)[0]
-        cases = np.count_nonzero(abs(effect) >= _LEAST_EFFECT)
-        if cases >= _LEAST_CASES and np.linalg.norm(own) >= _LEAST_EFFECT * _LEAST_CASES**0.5:
+        if abs(own).max() >= _LEAST_EFFECT:
             names.append(name)
             effects = np.column_stack([effects, effect])
     return names

@@ -54,7 +54,7 @@ def _calibration(fitted: Calibration | None) -> list[str]:
     lines = [f"{name}: {old:.3g} -> {new:.3g}" for name, (old, new) in fitted.constants.items()]
     lines += [
         f"Error on ops left out: {fitted.error_before:.1%} before, {fitted.error_after:.1%} after.",
-        f"Not shown by this profile, so left as they were: {', '.join(fitted.not_shown)}.",
+        f"Left as they were, since this profile doesn't show them to differ: {', '.join(fitted.not_shown)}.",
         "Give the file to --chip.",
     ]
     return _section(f"Fitted to {fitted.kinds_of_op} kinds of op", lines)

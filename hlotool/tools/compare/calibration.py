@@ -14,8 +14,11 @@ from hlotool.machine.chip import Chip
 from hlotool.machine.fitting import BOUNDS, Measurements, fit, shown_constants
 from hlotool.tools.compare.op_predictions import Prediction, kind_of
 from hlotool.tools.compare.result import Calibration
+from hlotool.units import counted
 
-_MOST_CASES = 200
+_LEAST_CASES, _MOST_CASES = 4, 200
+_AGREEMENT = 3  # the most by which two halves' changes to a constant may differ
+_FULL_WEIGHT_SHARE = 0.05  # however much time it takes, a kind of op is one measurement
 _LEAST_WEIGHT = 0.1  # small ops alone show the fixed costs
 _PULL = 0.3  # the chip's constants rest on measurements too, so one odd op mustn't move them
 # The others describe vector work and its overlap, of which a fusion's FLOPs tell too little.
@@ -37,6 +40,7 @@ class Case:
 
     seconds: float
     runs: int
+    resource: str
     seconds_on: Callable[[Chip], float]
 
 
@@ -45,28 +49,27 @@ def calibrate(
 ) -> Calibration:
     among = [name for name in BOUNDS if has_bodies or name in _SHOWN_WITHOUT_BODIES]
     cases = _cases(predicted)
-    halves = cases[0::2], cases[1::2]
-    fits = [_fitted(chip, among, half) for half in halves]
-    if not all(fits):
+    if len(cases) < _LEAST_CASES:
         raise HloError(
-            f"nothing was fitted: the profile's {len(cases)} kinds of predicted op are too few to settle "
-            "a constant and check it on others",
+            f"nothing was fitted: the profile has {counted(len(cases), 'kind')} of predicted op, too few to "
+            "settle a constant and check it on others",
             hint=_HINT,
         )
+    halves = _halves(cases)
+    fits = [_confirmed(chip, among, half) for half in halves]
+    values = _fitted(chip, [name for name in among if name in fits[0] | fits[1]], cases)
     whole = sum(case.runs * case.seconds for case in cases)
     before = _missed_seconds(chip, cases) / whole
     after = (
         sum(_missed_seconds(replace(chip, **f), half) for f, half in zip(fits, halves[::-1], strict=True))
         / whole
     )
-    if after >= before:
+    if after >= before or not values:
         raise HloError(
             f"nothing was fitted: on ops left out, a fit's error is {after:.1%}, and that of "
             f"{chip.name} as it stands {before:.1%}",
             hint=f"Go on with --chip {chip.name}.",
         )
-    # Only what was checked is kept: a constant that neither half showed was never tried on the other.
-    values = _fitted(chip, [name for name in among if name in fits[0] | fits[1]], cases)
     return Calibration(
         chip=replace(chip, **values),
         constants={name: (getattr(chip, name), value) for name, value in values.items()},
@@ -83,7 +86,7 @@ def _cases(predicted: Iterable[tuple[MeasuredOp, Prediction]]) -> list[Case]:
     for op, prediction in predicted:
         if prediction.seconds_on and prediction.seconds and op.seconds:
             kind = kind_of(op), prediction.seconds
-            case = kinds.get(kind) or Case(0, 0, prediction.seconds_on)
+            case = kinds.get(kind) or Case(0, 0, prediction.resource or "", prediction.seconds_on)
             runs = case.runs + op.runs
             kinds[kind] = replace(
                 case, seconds=(case.seconds * case.runs + op.seconds * op.runs) / runs, runs=runs
@@ -96,8 +99,23 @@ def _measurements(cases: Sequence[Case]) -> Measurements:
     return Measurements(
         lambda chip: [case.seconds_on(chip) for case in cases],
         [case.seconds for case in cases],
-        np.maximum(np.sqrt(totals / totals.max()), _LEAST_WEIGHT),
+        np.clip(np.sqrt(totals / totals.sum() / _FULL_WEIGHT_SHARE), _LEAST_WEIGHT, 1),
     )
+
+
+def _halves(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
+    ordered = sorted(cases, key=lambda case: case.resource)
+    return ordered[0::2], ordered[1::2]
+
+
+def _confirmed(chip: Chip, among: list[str], cases: Sequence[Case]) -> dict[str, Any]:
+    """Fits the constants that both halves of the cases move alike. One op's miss is the model's own."""
+    changes = [
+        {name: value - getattr(chip, name) for name, value in _fitted(chip, among, half).items()}
+        for half in _halves(cases)
+    ]
+    ratios = {name: changes[0].get(name, 0) / change for name, change in changes[1].items() if change}
+    return _fitted(chip, [name for name, r in ratios.items() if 1 / _AGREEMENT <= r <= _AGREEMENT], cases)
 
 
 def _fitted(chip: Chip, among: list[str], cases: Sequence[Case]) -> dict[str, Any]:
