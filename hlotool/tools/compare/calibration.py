@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hlotool.hlo import HloError
+from hlotool.hlo import HloError, opcodes
 from hlotool.inputs.measured import MeasuredOp
 from hlotool.machine.chip import Chip
 from hlotool.machine.fitting import BOUNDS, Measurements, fit, shown_constants
@@ -84,7 +84,9 @@ def _cases(predicted: Iterable[tuple[MeasuredOp, Prediction]]) -> list[Case]:
     """Costliest first."""
     kinds: dict[object, Case] = {}
     for op, prediction in predicted:
-        if prediction.seconds_on and prediction.seconds and op.seconds:
+        # Shuffling between tiles would pass for slow HBM.
+        shuffles = op.opcode == "copy" or op.opcode in opcodes.REARRANGES
+        if prediction.seconds_on and prediction.seconds and op.seconds and not shuffles:
             kind = kind_of(op), prediction.seconds
             case = kinds.get(kind) or Case(0, 0, prediction.resource or "", prediction.seconds_on)
             runs = case.runs + op.runs
