@@ -39,13 +39,13 @@ def _narrow(module: Module) -> int:
         return 0
     count = 0
     for computation in main_computations(module):
-        rounded = _Rounded()
+        rounded = Rounded()
         rounded.find(computation, [])
         count += sum(_retype(instruction, rounded.values) for instruction in computation.instructions)
     return count
 
 
-class _Rounded:
+class Rounded:
     """The values that every user rounds to bf16, or hands on to users that do."""
 
     def __init__(self) -> None:

@@ -162,10 +162,10 @@ class Liveness:
         body, initial = self._of(loop.callee("body")), self._read(loop)
         carried = zip(leaves(initial), leaves(body.parameters), leaves(body.root), strict=False)
         results = []
-        for first, before, after in carried:
+        for index, (first, before, after) in enumerate(carried):
             if after is not before:
                 self.values.append(
-                    Value(loop, after.shape, before.size, self._time, self._time, continues=first)
+                    Value(loop, after.shape, before.size, self._time, self._time, index, first)
                 )
             results.append(first if after is before else self.values[-1])
         return self._fill(loop, loop.shape, iter(results))
