@@ -157,7 +157,9 @@ class ScriptGuard:
             name = args[_DESTROYERS[event]]
         else:
             return
-        if isinstance(name, int) or "__pycache__" in (path := os.fsdecode(name)) or path in self._new_files:
+        if isinstance(name, int) or (path := os.fsdecode(name)) in self._new_files:
+            return
+        if (sys.pycache_prefix or "__pycache__") in path:
             return
         entry = b"\0" + os.fsencode(Path(path).absolute()) + b"\0"
         is_there = Path(path).is_file() or Path(path).is_dir()
