@@ -1,6 +1,6 @@
 """A Llama-shaped decoder's two serving steps: prefill fills the KV cache, and decode makes one token.
 
-    hlotool plan samples/serving.py --chip v5litepod-8 --axis data=1..8 --axis tensor=1..8 \
+    hlotool plan samples/serving.py --chip v5litepod-8 --axis data=1,2 --axis tensor=4,8 \
         --choice phase=prefill,decode --choice batch=8..256 --each phase \
         -- {phase} --model 8b --mesh {data},{tensor} --batch {batch}
 

@@ -46,7 +46,7 @@ def plan_text(
     for ranking in plan.rankings:
         parts += _ranking(ranking, plan, full)
         if plan.has_tokens and (frontier or ranking.max_latency):
-            parts += frontier_plot(ranking, partial(_name, plan=plan))
+            parts += frontier_plot(ranking, partial(_name, plan=plan, hidden=plan.each))
     parts += [*_dropped(plan, full), *bullets("Notes", plan.notes, None if full else _MOST_NOTES)]
     text = render(parts, width=width, colour=colour)
     for ranking in plan.rankings:
@@ -79,26 +79,33 @@ def _summary(plan: Plan) -> Parts:
 
 
 def _verdict(ranking: Ranking, plan: Plan) -> dict[str, str]:
-    best, complete, largest = ranking.best, ranking.best_complete, ranking.largest
+    best, complete = ranking.best, ranking.best_complete
     nobody = "none keeps to the limit on latency" if ranking.fitting else "none can run"
-    sizes_differ = len({entry.tokens for entry in (*ranking.fitting, *plan.dropped) if entry.tokens}) > 1
     return {
         "": ranking.group,
-        "Best": _name(best, plan) if best else nobody,
+        "Best": _name(best, plan, plan.each) if best else nobody,
         "It takes": _pace(best) if best else "",
-        "Best complete": _name(complete, plan) if complete and complete is not best else "",
+        "Best complete": _name(complete, plan, plan.each) if complete and complete is not best else "",
         "Its mesh": best.mesh_call if best and not plan.is_command else "",
         "Tokens a step": f"{count_text(best.tokens)}, from {best.tokens_from}"
         if best and best.tokens_from
         else "",
-        "Largest to fit": f"{_name(largest, plan)}: {_pace(largest)}" if largest and sizes_differ else "",
+        "Largest to fit": _largest(ranking, plan),
         "Too close": _ties(best) if best and best.tied_with else "",
     }
 
 
+def _largest(ranking: Ranking, plan: Plan) -> str:
+    if not ((largest := ranking.largest) and ranking.sizes_differ):
+        return ""
+    text = "the same" if largest is ranking.best else f"{_name(largest, plan, plan.each)}: {_pace(largest)}"
+    return f"{text}; nothing larger was tried" if ranking.larger_may_fit else text
+
+
 def _pace(entry: Entry) -> str:
-    assert entry.figures
-    words = [f"{seconds_text(entry.figures.step_seconds)} a step", bytes_text(entry.figures.peak_hbm_bytes)]
+    figures = figures_of(entry)
+    doubt = " (may not fit)" if figures.fit(entry.machine) == "close" else ""
+    words = [f"{seconds_text(figures.step_seconds)} a step", bytes_text(figures.peak_hbm_bytes) + doubt]
     if entry.tokens_per_second:
         words.append(f"{count_text(entry.tokens_per_second)} tokens/s")
     if entry.dollars_per_million_tokens:

@@ -112,6 +112,8 @@ def plan(
     elif module is not None:
         raise HloError("--module is for a command: `build` returns its step")
     jobs, log = jobs or min(_cores(), _MOST_DEFAULT_JOBS), log or _ignore
+    for name in command.unfilled(names) if command else ():
+        log(f"note: no --choice or --axis is called {name}, so the script gets {{{name}}} as it stands")
     journal = Journal(None if save is None else Path(save), fresh=fresh)
     with contextlib.ExitStack() as stack:
         # What a stopped worker leaves behind goes when this folder does.

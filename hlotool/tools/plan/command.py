@@ -55,6 +55,9 @@ class Command:
                 "Or give the script AXES and a `build(mesh, ...)`.",
             )
 
+    def unfilled(self, names: Collection[str]) -> list[str]:
+        return sorted(places_in([*self.args, self.module or ""]) - set(names))
+
     def arguments(self, candidate: Candidate) -> list[str]:
         """A word that is one empty choice is left out, so that a switch can be a choice."""
         values = self._values(candidate)

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
+from hlotool.costmodel.confidence import difference_error
 from hlotool.tools.plan.goal import Goal
 from hlotool.tools.plan.results import Entry, Figures, Ranking, Trial
 from hlotool.tools.plan.space import Candidate
@@ -23,6 +22,7 @@ _COSTS = {
 _OTHER_OPS = "vector and HBM-bound ops"
 _SECOND_CAUSE = 0.4  # of the first, to be worth naming
 _MORE_FLOPS = 1.02
+_MOST_TIES = 50  # places apart
 _SAME = 1.0005
 
 
@@ -52,7 +52,8 @@ def rankings(
     for group, limit in {goal.group(candidate): goal.limit(candidate) for candidate in candidates}.items():
         own = tuple(entry for entry in ranked if entry.group == group)
         slow = tuple(entry for entry in dropped if entry.group == group and entry.status == "too-slow")
-        yield Ranking(group, None if limit == math.inf else limit, own, own + slow, goal.is_priced)
+        large = tuple(entry for entry in dropped if entry.group == group and entry.status == "too-large")
+        yield Ranking(group, None if limit == math.inf else limit, own, own + slow, large, goal.is_priced)
 
 
 def cost(entry: Entry, goal: Goal) -> float:
@@ -182,13 +183,20 @@ def _after_compile(entry: Entry, compiled: Trial | None, goal: Goal) -> Entry:
     return _entry(entry.candidate, compiled, goal)
 
 
-def _ties(ranked: Sequence[Entry], goal: Goal) -> Iterator[tuple[int, ...]]:
-    """Two of one stage tie if the slower's likely range reaches the faster's estimate."""
-    costs = np.array([cost(entry, goal) for entry in ranked])
-    lows = np.array(
-        [figures_of(e).step_seconds_range[0] * goal.weight(e.candidate, e.tokens) for e in ranked]
-    )
-    stages = np.array([figures_of(entry).stage for entry in ranked])
-    for n in range(len(ranked)):
-        tied = (lows <= costs[n]) & (lows[n] <= costs) & (stages == stages[n])
-        yield tuple(other + 1 for other in np.flatnonzero(tied).tolist() if other != n)
+def _ties(ranked: Sequence[Entry], goal: Goal) -> list[tuple[int, ...]]:
+    """Two of one stage tie if they differ by less than the error of their difference."""
+    costs, errors = [cost(entry, goal) for entry in ranked], []
+    for entry in ranked:
+        weight = goal.weight(entry.candidate, entry.tokens)
+        errors.append({cause: seconds * weight for cause, seconds in figures_of(entry).errors.items()})
+    ties: list[tuple[int, ...]] = [()] * len(ranked)
+    for slower, entry in enumerate(ranked):
+        for faster in range(max(slower - _MOST_TIES, 0), slower):
+            error = difference_error(errors[faster], errors[slower], costs[faster])
+            if (
+                costs[slower] - costs[faster] <= error
+                and figures_of(ranked[faster]).stage == figures_of(entry).stage
+            ):
+                ties[faster] += (slower + 1,)
+                ties[slower] += (faster + 1,)
+    return ties

@@ -32,8 +32,15 @@ class Figures:
     assumptions: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
     peak_hbm_bytes_range: tuple[int, int] | None = None
+    errors: dict[str, float] = field(default_factory=dict)
+    """As in an `Estimate`."""
     unused_options: dict[str, str] = field(default_factory=dict)
     """Each loop, custom call or value that the user named and this program lacks, with the complaint."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in asdict(self).items() if name not in ("errors", "unused_options")
+        }
 
     def fit(self, machine: Machine) -> str:
         return fit_of(self.peak_hbm_bytes_range or (self.peak_hbm_bytes, self.peak_hbm_bytes), machine)
@@ -145,7 +152,7 @@ class Entry:
             "on_frontier": self.on_frontier,
             "tied_with": self.tied_with,
             "launch": self.launch,
-            "estimate": asdict(self.figures) if self.figures else None,
+            "estimate": self.figures.to_dict() if self.figures else None,
         }
 
 
@@ -158,6 +165,7 @@ class Ranking:
     ranked: tuple[Entry, ...]
     fitting: tuple[Entry, ...]
     """Those, and the ones over the limit on latency."""
+    too_large: tuple[Entry, ...]
     is_priced: bool
 
     @property
@@ -173,6 +181,16 @@ class Ranking:
     def largest(self) -> Entry | None:
         """The most tokens in a step that fit in HBM, and of such candidates the fastest."""
         return max(self.fitting, key=lambda entry: (entry.tokens, entry.tokens_per_second or 0), default=None)
+
+    @property
+    def larger_may_fit(self) -> bool:
+        """Whether nothing larger than `largest` was found not to fit."""
+        largest = self.largest
+        return largest is not None and all(entry.tokens <= largest.tokens for entry in self.too_large)
+
+    @property
+    def sizes_differ(self) -> bool:
+        return len({entry.tokens for entry in self.fitting + self.too_large}) > 1
 
     @property
     def frontier(self) -> tuple[Entry, ...]:
@@ -193,6 +211,7 @@ class Ranking:
             "max_latency_seconds": self.max_latency,
             "best": self.best and self.best.to_dict(),
             "largest": self.largest and self.largest.to_dict(),
+            "larger_may_fit": self.larger_may_fit,
             "frontier": [entry.to_dict() for entry in self.frontier],
         }
 

@@ -95,6 +95,7 @@ def _figures(result: Estimate, candidate: Candidate, replicated: int) -> Figures
         matmul_flops=result.matmul_flops,
         breakdown=result.breakdown,
         waits=waits,
+        errors=dict(result.errors),
         replicated_arrays=replicated,
         # One of them offers an option of `analyze`. The plan's notes say the same without it.
         assumptions=tuple(note for note in result.assumptions if "--as-is" not in note),

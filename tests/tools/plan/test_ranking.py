@@ -1,12 +1,19 @@
+import re
 from concurrent.futures import Future
+from dataclasses import replace
 from types import SimpleNamespace
+
+import pytest
 
 from hlotool import HloError
 from hlotool.machine.machine import resolve_machine
-from hlotool.tools.plan.goal import Goal
+from hlotool.report.frontier import frontier_plot
+from hlotool.report.parts import render
+from hlotool.report.plan import plan_text
+from hlotool.tools.plan.goal import Goal, machines_for
 from hlotool.tools.plan.notes import notes
-from hlotool.tools.plan.ranking import rank
-from hlotool.tools.plan.results import Figures, Trial
+from hlotool.tools.plan.ranking import rank, rankings
+from hlotool.tools.plan.results import Figures, Plan, Trial
 from hlotool.tools.plan.rounds import compile_best
 from hlotool.tools.plan.search import _failure
 from hlotool.tools.plan.space import Candidate
@@ -15,8 +22,8 @@ MACHINE = resolve_machine(None, chip="v5e", topology="2x2")  # 16 GiB
 GOAL = Goal({"": MACHINE})
 
 
-def trial(mxu, *, tokens=100, waits=None, gib=1, flops=1, stage="partitioned", replicated=0):
-    """With a range of 10% either way."""
+def trial(mxu, *, tokens=100, waits=None, gib=1, flops=1, stage="partitioned", replicated=0, **more):
+    """Its own error is a fifteenth, so two differ by 9.4% or so, whatever they share."""
     step = mxu + sum((waits or {}).values())
     figures = Figures(
         stage=stage,
@@ -27,9 +34,10 @@ def trial(mxu, *, tokens=100, waits=None, gib=1, flops=1, stage="partitioned", r
         matmul_flops=flops * tokens,
         breakdown={"mxu": mxu, "ici": step - mxu},
         waits=waits or {},
+        errors={"shared": step / 3, f"own {step}": step / 15},
         replicated_arrays=replicated,
     )
-    return Trial(status="timed", tokens=tokens, figures=figures)
+    return Trial(status="timed", tokens=tokens, figures=figures, **more)
 
 
 def numbered(trials):
@@ -109,3 +117,61 @@ def test_the_compilers_refusal_for_want_of_hbm_is_not_a_failure():
     assert _failure(future, None) == Trial(
         status="too-large", reason="the TPU compiler ran out of HBM: it needs 32.00G of 15.75G"
     )
+
+
+def served(**goal):
+    """Batch 8 is quick and dear, 32 is beaten by 16 on both, 64 is slow and cheap, and 128 doesn't fit."""
+    steps = {8: (0.010, 1), 16: (0.012, 2), 32: (0.030, 4), 64: (0.032, 8), 128: (0.040, 40)}
+    candidates = [Candidate({}, {"batch": batch}) for batch in steps]
+    trials = [trial(seconds, tokens=batch, gib=gib) for batch, (seconds, gib) in steps.items()]
+    goal = Goal({"": MACHINE}, **goal)
+    return next(rankings(candidates, *rank(candidates, trials, {}, goal), goal))
+
+
+def test_the_best_throughput_keeps_to_the_limit_and_the_largest_batch_need_not():
+    found = served(max_latency={"": 0.031})
+    assert (found.best.tokens, found.largest.tokens, found.larger_may_fit) == (16, 64, False)
+    assert [entry.tokens for entry in found.frontier] == [8, 16, 64]
+    assert found.point(found.best) == pytest.approx((0.012, 4 * 1.2 / 3600 * 0.012 / 16 * 1e6))
+    assert (served().best.tokens, served(rank_by="latency").best.tokens) == (64, 8)
+    assert served(max_latency={"": 0.001}).best is None
+
+
+def test_the_plot_puts_each_point_by_its_logarithms():
+    rows = [
+        line.partition("|")[2] for line in render(frontier_plot(served(), str)).splitlines() if "|" in line
+    ]
+    where = {mark: (y, x) for y, row in enumerate(rows) for x, mark in enumerate(row) if mark != " "}
+    # Of 55 columns for 10 to 32 ms, and 9 rows for 1.25 to 0.5 ms a token.
+    assert where == {"A": (0, 0), "B": (5, 9), ".": (3, 52), "C": (9, 55)}
+
+
+def test_a_larger_slice_wins_on_speed_and_a_smaller_on_price():
+    machines = machines_for(["v5e"], ["2x2", "2x4"], {})
+    candidates = [Candidate({}, machine=name) for name in machines]
+    for order, chips in ("speed", 8), ("price", 4):
+        ranked, _ = rank(candidates, [trial(1), trial(0.6)], {}, Goal(machines, order, {"v5e": 0.9}))
+        assert ranked[0].machine.chips == chips
+    assert ranked[0].dollars_per_million_tokens == pytest.approx(4 * 0.9 / 3600 / 100 * 1e6)
+
+
+def test_a_winner_with_unmodelled_work_is_marked_wherever_it_is_named():
+    opaque = replace(trial(1), figures=replace(trial(1).figures, unmodelled=("kernel: it has no cost",)))
+    ranked, dropped = ranking(opaque, trial(2))
+    found = tuple(rankings(numbered(ranked), ranked, dropped, GOAL))
+    told = tuple(notes(ranked, dropped, GOAL))
+    text = plan_text(
+        Plan(
+            machine=MACHINE,
+            machines=(MACHINE,),
+            ranked=tuple(ranked),
+            dropped=(),
+            fixed_choices={},
+            notes=told,
+            rankings=found,
+        ),
+        frontier=True,
+    )
+    assert text.count("n=0") == text.count("n=0 (incomplete)") == 3
+    assert re.search(r"Best complete +a=4 n=1\n", text)
+    assert "kernel: it has no cost" in " ".join(text.split())
