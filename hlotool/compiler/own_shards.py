@@ -4,18 +4,23 @@ Evidence, from the compiled twins: `topk`, for which that partitioner has no rul
 device's own rows (Mixtral), and nothing is gathered for a device to take its own part back (gpt-oss,
 DeepSeek-V3). `rng-bit-generator` follows JAX's account of its flag: no twin draws a sharded array.
 
+A lookup in a table that is split by columns reaches each device by an all-to-all. That is XLA's own choice,
+unless propagation carries the table's sharding on into a reshape: then it gathers the whole batch. Gemma 4's
+measured step leaves no time for that.
+
 What is made whole for no such reason stays, and is marked as work that the TPU's partitioner may avoid.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 
 from hlotool.analysis.per_device import PerDevice
 from hlotool.compiler.partitioning import by_cpu_partitioner, by_the_user
 from hlotool.costmodel.estimate import Estimate
-from hlotool.hlo import Instruction, Module, Shape, opcodes
-from hlotool.hlo.groups import device_groups
+from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
+from hlotool.hlo.groups import Groups, device_groups
 from hlotool.hlo.sources import op_name
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
 from hlotool.rewrite.base import PassContext
@@ -29,13 +34,17 @@ _DRAWN_WHOLE = (
     "Each device draws the whole of a sharded random array, as XLA does unless it has "
     "--flag xla_tpu_spmd_rng_bit_generator_unsafe=true."
 )
+_EXCHANGED = (
+    "The CPU's partitioner gathers an embedding lookup for the whole batch. The TPU's is taken to use an "
+    "all-to-all: a sharding constraint right after the lookup would make sure."
+)
 
 
 def run(module: Module, context: PassContext) -> list[str]:
     if EXCERPT in module.hints or not by_cpu_partitioner(module):
         return []
     parts = [op for op in module.find("dynamic-slice") if _is_own_part(op)]
-    devices, assumed = PerDevice(module), []
+    devices, assumed, left = PerDevice(module), [], []
     for part in parts:
         source = _through_tuple(part.operands[0])
         if by_the_user(source) or not (part.users or part.is_root):
@@ -47,9 +56,14 @@ def run(module: Module, context: PassContext) -> list[str]:
             continue
         if source.opcode == "all-gather" and _lies_in_own_shard(part, devices):
             part.set_operand(0, source.operands[0])
-        _mark(part)
+        if _exchange_lookup(part):
+            assumed.append(_EXCHANGED)
+        else:
+            left.append(part)
     for computation in {part.computation for part in parts}:
         remove_dead_instructions(computation)
+    for part in left:
+        _mark(part)
     return assumed
 
 
@@ -109,10 +123,37 @@ def _lies_in_own_shard(part: Instruction, devices: PerDevice) -> bool:
     )
 
 
+def _exchange_lookup(part: Instruction) -> bool:
+    value, groupings = part.operands[0], []
+    while value.opcode in ("all-gather", "reshape") and not by_the_user(value):
+        groupings += [device_groups(value)] if value.opcode == "all-gather" else []
+        value = value.operands[0]
+    if not groupings or value.shape.element_count != part.shape.element_count or not _is_looked_up(value):
+        return False
+    groups, b = reduce(_joined, groupings), Builder(part.computation, like=part.operands[0])
+    if value.shape.dims[0] % len(groups[0]) or part.computation.module.replica_count > 1:
+        return False
+    exchanged = b.collective("all-to-all", value, groups, dimension=0, shape=value.shape)
+    part.replace_uses_with(b.reshape(exchanged, part.shape.dims))
+    return True
+
+
+def _is_looked_up(value: Instruction, steps: int = 4) -> bool:
+    if value.opcode in opcodes.ELEMENTWISE and steps:
+        return any(_is_looked_up(operand, steps - 1) for operand in value.operands)
+    return value.opcode == "gather"
+
+
+def _joined(first: Groups, second: Groups) -> Groups:
+    """The groups that span the mesh axes of both."""
+    peers = {device: group for group in second for device in group}
+    return tuple(sorted({tuple(sorted({d for device in group for d in peers[device]})) for group in first}))
+
+
 def _mark(part: Instruction) -> None:
     """All that is large, and is made for this slice alone."""
     least = max(_LARGE, 2 * part.shape.unpadded_bytes)
-    marked, pending = {part}, [part.operands[0]]
+    marked, pending = {part}, list(part.operands[:1])
     while pending:
         op = pending.pop()
         is_large = sum(leaf.unpadded_bytes for leaf in op.shape.leaves()) >= least

@@ -88,3 +88,32 @@ def test_other_work_on_the_whole_array_is_named_and_widens_the_range():
     assert ours.step_seconds == pytest.approx(theirs.step_seconds)
     assert ours.step_seconds_range[0] < theirs.step_seconds_range[0]
     assert [any("keeps only a part" in s for s in e.assumptions) for e in (ours, theirs)] == [True, False]
+
+
+def regrouped(made):
+    """Columns split four ways are gathered in two steps, around a reshape, and split again by rows."""
+    channel = "use_global_device_ids=true, dimensions={1}, channel_id"
+    return sliced(
+        f"""table = f32[512,1024] parameter(0)
+        ids = s32[4096,1] parameter(1)
+        {made}
+        half = f32[4096,2048] all-gather(x), {channel}=1, replica_groups={{{{0,1}},{{2,3}}}}, {NAMED}
+        split = f32[4096,8,256] reshape(half), {NAMED}
+        all = f32[4096,16,256] all-gather(split), {channel}=2, replica_groups={{{{0,2}},{{1,3}}}}, {NAMED}
+        whole = f32[4096,4096] reshape(all), {NAMED}"""
+    )
+
+
+def test_a_lookup_reaches_each_device_by_one_all_to_all():
+    lookup = """x = f32[4096,1024] gather(table, ids), offset_dims={1}, collapsed_slice_dims={0},
+        start_index_map={0}, index_vector_dim=1, slice_sizes={1,1024}"""
+    transfers = [op.cost.transfer for op in hlotool.estimate(regrouped(lookup)).ops if op.cost.transfer]
+    sent = [(each.kind, each.group_size, each.size_bytes) for each in transfers if each.is_network]
+    assert sent == [("all-to-all", 4, 4096 * 1024 * 4)]
+
+
+@pytest.mark.parametrize("machine", [{"chip": "v5e"}, {"chip": "7x"}])
+def test_anything_else_is_still_gathered_and_named(machine):
+    estimate = hlotool.estimate(regrouped("x = f32[4096,1024] parameter(2)"), **machine)
+    assert gathers(estimate)
+    assert any("keeps only a part" in sentence for sentence in estimate.assumptions)
