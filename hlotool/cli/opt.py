@@ -57,12 +57,14 @@ def command(
             say(f"note: It was compiled for a {backend}, whose types and rewrites stay, so gains mislead.")
         from hlotool.passes.cleanup.compilable import obstacle_to_compiling
         from hlotool.report.optimization import optimization_text
-        from hlotool.tools.opt import run_passes
+        from hlotool.tools.opt import keep_machine, run_passes
 
         with contextlib.redirect_stdout(sys.stderr):  # a user's pass may print
             optimization = run_passes(module, passes or None, **options)
         say(optimization_text(optimization, full=explain))
         result = optimization.module
+        if not any(report.changed for report in optimization.passes):
+            keep_machine(result, module, **options)
         if obstacle := obstacle_to_compiling(result):
             ends_unfused = optimization.passes and optimization.passes[-1].name == "unfuse"
             remedy = (

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from hlotool.hlo import Computation, Instruction, Module
+from hlotool.rewrite.rehearsal import Rehearsal
 
 if TYPE_CHECKING:
     from hlotool.costmodel.model import CostModel
@@ -62,6 +63,10 @@ class PassContext:
     def seconds_once_compiled(self, computation: Computation) -> float:
         """What `analyze` gives for one run of it, after any `fusion` or `schedule` in `later_passes`."""
         raise NotImplementedError(_NO_COMPILER)
+
+    def rehearsal(self, computation: Computation) -> Rehearsal:
+        """`seconds_once_compiled` before and after a rewrite: quick where layers repeat or loops nest."""
+        return Rehearsal(computation, self.seconds_once_compiled)
 
     def as_the_compiler_does(self, chosen: Pass) -> Pass:
         """What `like_xla=true` stands for."""

@@ -30,6 +30,7 @@ class SiteTimer:
     def __init__(self, context: PassContext) -> None:
         self._context = context
         self._known: dict[Hashable, float] = {}
+        self._bounds: dict[Hashable, float] = {}
 
     def as_is(self, site: Site) -> float:
         key = _signature(site)
@@ -39,11 +40,9 @@ class SiteTimer:
         return self._known[key]
 
     def as_ring(self, plan: RingPlan, route: Route) -> float:
-        site, split = plan.site, plan.split
-        cuts = tuple(site.axis.values()), tuple((split.axis or {}).values()), split.directions
-        key = _signature(site), cuts, plan.rolled, tuple(map(plan.kept_terms, site.dots))
+        key = _plan_signature(plan)
         if key not in self._known:
-            twins = _isolate(site)
+            twins = _isolate(site := plan.site)
             for old, new in ring_for(_moved(plan, twins), route).emit().items():
                 old.replace_uses_with(new)
             self._known[key] = self._context.seconds_once_compiled(twins[site.dots[0]].computation)
@@ -51,6 +50,12 @@ class SiteTimer:
 
     def at_least(self, plan: RingPlan, route: Route) -> float:
         """Its matmuls or its transfers, by themselves: near enough a bound, which spares trials."""
+        key = _plan_signature(plan)
+        if key not in self._bounds:
+            self._bounds[key] = self._bound(plan, route)
+        return self._bounds[key]
+
+    def _bound(self, plan: RingPlan, route: Route) -> float:
         site, split, cost = plan.site, plan.split, self._context.cost
         builder = Builder(scratch_module(site.dots[0].computation.module).entry)
         step = 0.0
@@ -97,6 +102,12 @@ def _signature(site: Site) -> Hashable:
         )
         for member in _members(site)
     )
+
+
+def _plan_signature(plan: RingPlan) -> Hashable:
+    site, split = plan.site, plan.split
+    cuts = tuple(site.axis.values()), tuple((split.axis or {}).values()), split.directions
+    return _signature(site), cuts, plan.rolled, tuple(map(plan.kept_terms, site.dots))
 
 
 def _isolate(site: Site) -> dict[Instruction, Instruction]:

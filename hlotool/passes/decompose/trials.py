@@ -7,11 +7,13 @@ collective behind other work, at no cost to the matmul. Only the whole computati
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from functools import partial
+from itertools import chain, groupby
 
 from hlotool.hlo import Computation, Module
 from hlotool.passes.decompose.driver import Driver, Label, Rewrite
 from hlotool.passes.decompose.planner import Planner
-from hlotool.rewrite import scratch_copy
+from hlotool.rewrite import opcodes
 from hlotool.rewrite.base import PassContext
 
 _INSTRUCTIONS_TO_TRY = 1200  # a trial takes time in proportion to the computation's length
@@ -25,48 +27,55 @@ class Trials:
 
     def __init__(self, module: Module, planner: Planner, context: PassContext) -> None:
         self._module, self._planner, self._context = module, planner, context
-        self._step_seconds: float | None = None
+        computations = module.control_computations()
+        self._caller = {
+            c: each for each in computations for op in each.find(*opcodes.CONTROL_FLOW) for c in op.callees
+        }
+        self._known: dict[Computation, float] = {}  # the caller that was timed last, if it is still so
 
     def paying(self, computation: Computation, rewrites: Sequence[Rewrite]) -> dict[Label, float]:
         """The candidates to rewrite, each with its share of the seconds saved."""
-        is_entry = computation is self._module.entry
-        best = self._whole_step() if is_entry else self._context.seconds_once_compiled(computation)
+        rehearsal = self._context.rehearsal(computation)
+        best = self._known.get(computation) or rehearsal.seconds()
         kept: dict[Label, float] = {}
-        most = max(_INSTRUCTIONS_TO_TRY // len(computation.instructions), _FEWEST_TRIALS)
-        for batch in _batches(rewrites, most):
+        most = max(
+            _INSTRUCTIONS_TO_TRY // len((rehearsal.excerpt or computation).instructions), _FEWEST_TRIALS
+        )
+        for batch in _batches(rewrites, most, layers_repeat=rehearsal.excerpt is not None):
             labels = {label for rewrite in batch for label in rewrite.labels}
-            done = self._rewrite(copy := scratch_copy(computation), labels | kept.keys())
-            seconds = self._context.seconds_once_compiled(copy) if labels & done else best
+            seconds = rehearsal.seconds(partial(self._rewrite, computation.name, labels | kept.keys()))
             scale = (best - seconds) / sum(rewrite.choice.gain for rewrite in batch)
             if scale > _LEAST_SHARE_OF_GAIN:
                 kept |= {label: r.choice.gain * scale / len(r.labels) for r in batch for label in r.labels}
                 best = seconds
-        return kept if not kept or is_entry or self._shortens_the_step(computation, kept) else {}
+        is_entry = computation is self._module.entry
+        return kept if not kept or is_entry or self._shortens_its_caller(computation, kept) else {}
 
-    def _shortens_the_step(self, callee: Computation, labels: Container[Label]) -> bool:
+    def _shortens_its_caller(self, callee: Computation, labels: Container[Label]) -> bool:
         """A loop's body, seen alone, lacks the neighbouring iterations that could hide its collectives."""
-        copy = self._module.copy()
-        self._rewrite(copy.computation(callee.name), labels)
-        before, after = self._whole_step(), self._context.seconds_once_compiled(copy.entry)
-        self._step_seconds = min(before, after)
+        caller = self._caller[callee]
+        rehearsal = self._context.rehearsal(caller)
+        before = self._known.get(caller) or rehearsal.seconds()
+        after = rehearsal.seconds(partial(self._rewrite, callee.name, labels))
+        self._known = {caller: min(before, after)}
         return after < before
 
-    def _whole_step(self) -> float:
-        if self._step_seconds is None:
-            self._step_seconds = self._context.seconds_once_compiled(self._module.entry)
-        return self._step_seconds
-
-    def _rewrite(self, copy: Computation, labels: Container[Label]) -> set[Label]:
-        rewrites = Driver(copy, self._planner, force=False).run(labels).rewrites
-        return {label for rewrite in rewrites for label in rewrite.labels}
+    def _rewrite(self, name: str, labels: Container[Label], copy: Computation) -> None:
+        for computation in copy.module.computations:
+            if computation.name == name:
+                Driver(computation, self._planner, force=False).run(labels)
 
 
-def _batches(rewrites: Sequence[Rewrite], most: int) -> list[list[Rewrite]]:
-    """At most `most` sets to try one after another. Those of one kind and a like gain tend to fare alike."""
-    kinds = [[r for r in rewrites if r.choice.plan.site.gathers == gathers] for gathers in (False, True)]
+def _batches(rewrites: Sequence[Rewrite], most: int, *, layers_repeat: bool) -> list[list[Rewrite]]:
+    """At most `most` sets to try one after another. Those of one kind and a like gain tend to fare alike.
+
+    Where layers repeat, equal gains mark the same site in each, and those are decided together.
+    """
+    ranked = sorted(rewrites, key=lambda rewrite: (rewrite.choice.plan.site.gathers, -rewrite.choice.gain))
+    sites = [list(equal) for _, equal in groupby(ranked, lambda r: r.choice.gain if layers_repeat else id(r))]
     batches = []
-    for kind in filter(None, kinds):
-        kind.sort(key=lambda rewrite: -rewrite.choice.gain)
-        size = -(-len(kind) // max(most * len(kind) // len(rewrites), 1))
-        batches += [kind[start : start + size] for start in range(0, len(kind), size)]
+    for _, alike in groupby(sites, lambda equal: equal[0].choice.plan.site.gathers):
+        kind = list(alike)
+        size = -(-len(kind) // max(most * len(kind) // len(sites), 1))
+        batches += [list(chain(*kind[start : start + size])) for start in range(0, len(kind), size)]
     return batches

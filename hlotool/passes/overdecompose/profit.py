@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
-from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo import Computation, Instruction, opcodes
 from hlotool.passes.overdecompose.flow import Dataflow
 from hlotool.passes.overdecompose.regions import Region, find_regions
 from hlotool.passes.overdecompose.rewrite import rewrite
-from hlotool.rewrite import scratch_copy
 from hlotool.rewrite.base import PassContext
 
 LEAST_GAIN = 0.01
@@ -34,56 +33,62 @@ class ChunkChooser:
 
     def __init__(self, flow: Dataflow, context: PassContext) -> None:
         self._flow, self._context = flow, context
+        self._op_seconds = cache(lambda op: context.cost.op(op).seconds)
+        self._rehearsal = context.rehearsal(flow.computation)
 
     def best(self) -> ChunkChoice:
         """Doubles the count while that gains more: too many chunks lose to latency and re-read weights."""
-        best = self.attempt(2)
+        best = halves = self.attempt(2)
+        excerpt = Dataflow(self._rehearsal.excerpt) if self._rehearsal.excerpt and best.pays else None
         while best.pays and best.chunks < _MOST_CHUNKS:
-            finer = self.attempt(best.chunks * 2)
-            if self._beats(finer, best):
-                best = finer
-            elif best.chunks == 2 and self._beats(between := self.attempt(3), best):
-                return between
-            else:
+            finer = self.attempt(best.chunks * 2, excerpt)
+            if not self._beats(finer, best):
+                if best is halves and self._beats(between := self.attempt(3, excerpt), best):
+                    best = between
                 break
-        return best
+            best = finer
+        if excerpt and best is not halves:
+            best = self.attempt(best.chunks)
+        return best if self._beats(best, halves) else halves
 
-    def attempt(self, chunks: int) -> ChunkChoice:
-        found = find_regions(self._flow, chunks)
-        promising = [region for region in found if self._may_pay(region)]
+    def attempt(self, chunks: int, excerpt: Dataflow | None = None) -> ChunkChoice:
+        """Regions that are found in an `excerpt` only serve to choose the count."""
+        flow = excerpt or self._flow
+        found = find_regions(flow, chunks)
+        # What no order can shorten: the computation's matmuls and kernels.
+        heavy = self._seconds(flow.computation.find(*opcodes.MATMUL, "custom-call")) if found else 0.0
+        promising = [region for region in found if self._most_hidden(region) > LEAST_GAIN * heavy]
         regions = found if self._context.force else promising
         if not promising:
             return ChunkChoice(chunks, found, regions, pays=False)
-        gain = self._whole_seconds - self._seconds_when_split(regions, chunks)
+        gain = self._whole_seconds - self._rehearsal.seconds(partial(_split, flow, regions, chunks))
         return ChunkChoice(chunks, found, regions, gain, pays=gain > LEAST_GAIN * self._whole_seconds)
 
     def _beats(self, finer: ChunkChoice, best: ChunkChoice) -> bool:
         return (finer.gain_seconds or 0.0) - (best.gain_seconds or 0.0) > LEAST_GAIN * self._whole_seconds
 
-    def _may_pay(self, region: Region) -> bool:
+    def _most_hidden(self, region: Region) -> float:
         """A bound that saves most trials: a region hides at most its transfers, behind at most its work."""
         transfers = region.collectives
         if not transfers or self._context.machine.collectives == "blocking":
-            return False
+            return 0.0
         work = [op for op in region.chunkings if op not in transfers and op.opcode != "copy"]
-        return min(self._seconds(transfers), self._seconds(work)) > LEAST_GAIN * self._heavy_seconds
+        return min(self._seconds(transfers), self._seconds(work))
 
     def _seconds(self, ops: Iterable[Instruction]) -> float:
-        return sum(self._context.cost.op(op).seconds for op in ops)
-
-    @cached_property
-    def _heavy_seconds(self) -> float:
-        """What no order can shorten: the computation's matmuls and kernels."""
-        return self._seconds(self._flow.computation.find(*opcodes.MATMUL, "custom-call"))
+        return sum(map(self._op_seconds, ops))
 
     @cached_property
     def _whole_seconds(self) -> float:
-        return self._context.seconds_once_compiled(self._flow.computation)
+        return self._rehearsal.seconds()
 
-    def _seconds_when_split(self, regions: Sequence[Region], chunks: int) -> float:
-        original = self._flow.computation
-        scratch = scratch_copy(original)
-        twins = dict(zip(original.instructions, scratch.instructions, strict=True))
-        chunkings = {twins[op]: chunking for region in regions for op, chunking in region.chunkings.items()}
-        rewrite(Dataflow(scratch), chunkings, chunks)
-        return self._context.seconds_once_compiled(scratch)
+
+def _split(flow: Dataflow, regions: Sequence[Region], chunks: int, scratch: Computation) -> None:
+    twins, scratch_flow = {op.name: op for op in scratch}, Dataflow(scratch)
+    chunkings = {
+        twin: chunking
+        for region in regions
+        for op, chunking in region.chunkings.items()
+        if (twin := twins.get(op.name)) and (twin in scratch_flow.fenced) == (op in flow.fenced)
+    }
+    rewrite(scratch_flow, chunkings, chunks)

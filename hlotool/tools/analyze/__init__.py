@@ -23,7 +23,7 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
         cost = cost_model(module, **options)
         result = estimate_once_compiled(module, cost, as_is=as_is)
         if result.module is not module and is_predicted(result.module):
-            record_machine(result.module, cost)
+            record_machine(result.module, cost.machine)
             if options.get("trip_counts"):
                 record_trip_counts(result.module, cost)
         return result

@@ -42,8 +42,8 @@ def machine_for(module: Module, options: MachineOptions) -> tuple[Machine, int |
         del chosen["vmem_limit"]
     chosen |= {k: v for k, v in options.items() if v is not None and k in options_of(MachineOptions)}
     chosen["flags"] = from_hint(hints.get("flags", "")) | given_flags
-    if stages.is_predicted(module) and chosen.get("collectives", "as-compiled") == "as-compiled":
-        chosen["collectives"] = hints.get("collectives")
+    if "collectives" in hints and chosen.get("collectives", "as-compiled") == "as-compiled":
+        chosen["collectives"] = hints["collectives"]
     devices = stages.device_count(module)
     machine = resolve_machine(devices, **chosen)
     for name in ("topology", "mesh"):

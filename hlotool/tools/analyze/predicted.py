@@ -8,12 +8,11 @@ from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Module
 from hlotool.machine.flag_text import to_hint
 from hlotool.machine.flags import VMEM_LIMIT_FLAG
-from hlotool.machine.machine import topology_text
+from hlotool.machine.machine import Machine, topology_text
 
 
-def record_machine(predicted: Module, cost: CostModel) -> None:
+def record_machine(predicted: Module, machine: Machine) -> None:
     """What was assumed is left out, to be assumed and reported again."""
-    machine = cost.machine
     is_named = not machine.chip_is_assumed
     facts = {
         "chip": is_named and machine.chip.name,

@@ -10,20 +10,22 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Unpack
 
+from hlotool.compiler import estimate_once_compiled
 from hlotool.compiler.context import PassContext
 from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.late_binding import with_operands_bound
-from hlotool.hlo.stages import is_predicted
-from hlotool.machine.options import ModelOptions, takes
+from hlotool.hlo.stages import is_predicted, stage
+from hlotool.machine.options import MachineOptions, ModelOptions, options_of, takes
 from hlotool.passes.choosing import PassLike, choose_passes
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.registry import DEFAULT_PIPELINE
 from hlotool.rewrite.base import Pass, name_of
 from hlotool.rewrite.manager import PassReport, run_pass
-from hlotool.tools.analyze import estimate
+from hlotool.tools.analyze.machine import machine_for
 from hlotool.tools.analyze.modelling import cost_model
+from hlotool.tools.analyze.predicted import record_machine
 
 # Tried in turn where the model says that the default pipeline would lose.
 _FALLBACKS = (
@@ -107,11 +109,26 @@ def _optimize(
         notes += note
     result = given if outcome.module is start else outcome.module
     result = result.copy() if result is module else result
+    if outcome.module is not start:
+        keep_machine(result, module, **options)
     if not timed:
         return Optimization(result)
     seconds = trials.seconds(start), trials.seconds(outcome.module)
     machine = trials.cost.machine
     return Optimization(result, trials.timed(outcome), (*notes, *machine.assumptions), str(machine), seconds)
+
+
+def keep_machine(result: Module, source: Module, **options: Unpack[ModelOptions]) -> None:
+    """Writes the machine that the options describe into the result, so that it needn't be given again."""
+    if not any(options.get(name) not in (None, "as-compiled", {}) for name in options_of(MachineOptions)):
+        return
+    machine, hints = machine_for(source, options)[0], result.hints
+    record_machine(result, machine)
+    # A compiled module's limit says how its tiles were chosen, which only compiling it again would change.
+    if stage(result) == "compiled" and "scheduler" not in hints:
+        result.hints.pop("vmem_limit", None)
+    if "vmem_limit" in hints and hints.get("chip", machine.chip.name) == machine.chip.name:
+        result.hints.setdefault("vmem_limit", hints["vmem_limit"])
 
 
 @dataclass(frozen=True)
@@ -158,7 +175,7 @@ class _Trials:
 
     def _keep_machine(self, result: Module) -> None:
         """A rewrite may remove the replica groups or the configs that the machine was read from."""
-        before, after = self.cost.machine, cost_model(result, **self._options).machine
+        before, after = self.cost.machine, machine_for(result, self._options)[0]
         if before.mesh and after.mesh != before.mesh:
             result.hints["mesh"] = ",".join(map(str, before.mesh))
         if after.vmem_limit != before.vmem_limit:
@@ -167,7 +184,13 @@ class _Trials:
     def seconds(self, module: Module, *, as_is: bool = False) -> float:
         key = module, as_is
         if key not in self._seconds:
-            self._seconds[key] = estimate(module, as_is=as_is, **self._options).step_seconds
+            # One model for all, where they are for one machine: it remembers routes, tiles and kernels.
+            is_alike = (
+                not self.start.is_scheduled
+                and machine_for(module, self._options)[0].mesh == self.cost.machine.mesh
+            )
+            cost = self.cost if is_alike else cost_model(module, **self._options)
+            self._seconds[key] = estimate_once_compiled(module, cost, as_is=as_is).step_seconds
         return self._seconds[key]
 
     def timed(self, outcome: _Outcome) -> tuple[PassReport, ...]:
