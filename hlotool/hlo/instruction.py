@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from hlotool.hlo import opcodes
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from hlotool.hlo.computation import Computation
 
 _NAMES = re.compile(NAME)
+_NAMING = frozenset({"calls", "metadata", "origin", "sharding", "to_apply"})
 _ALWAYS_PURE = opcodes.NEVER_CALLS - opcodes.SIDE_EFFECTING - opcodes.COLLECTIVE
 
 
@@ -174,6 +176,12 @@ class Instruction:
                 raise self.error(f"its attributes are damaged: {fault}") from None
         return None
 
+    @property
+    def settings(self) -> tuple[tuple[str, str], ...]:
+        """Its attributes but for those that only name something, in which a model's layers differ."""
+        text = self._attributes
+        return _settings_in(text) if isinstance(text, str) else _settings(text.items())
+
     def mentions(self, fragment: str) -> bool:
         """Whether any attribute's value holds `fragment`: a quick test before decoding."""
         text = self._attributes
@@ -281,6 +289,18 @@ class Instruction:
 
     def __repr__(self) -> str:
         return f"<Instruction %{self.name} = {self.shape.bare} {self.opcode}>"
+
+
+def _settings(attributes: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+    """Whether a collective has a channel says what its ids count, so that much stays."""
+    return tuple(
+        [(key, "" if key == "channel_id" else text) for key, text in attributes if key not in _NAMING]
+    )
+
+
+@lru_cache(maxsize=4096)
+def _settings_in(text: str) -> tuple[tuple[str, str], ...]:
+    return _settings(scan_attributes(text))
 
 
 class Effects:

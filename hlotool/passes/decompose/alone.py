@@ -17,8 +17,6 @@ from hlotool.passes.decompose.sites import RingPlan, Site
 from hlotool.rewrite import device_groups, scratch_module
 from hlotool.rewrite.base import PassContext
 
-_NO_BEARING_ON_TIME = ("channel_id", "metadata", "sharding", "to_apply")
-
 
 def ring_for(plan: RingPlan, route: Route) -> GatherRing | ScatterRing:
     return GatherRing(plan, route) if plan.site.gathers else ScatterRing(plan, route)
@@ -96,7 +94,7 @@ def _signature(site: Site) -> Hashable:
     return tuple(
         (
             member.opcode,
-            tuple(pair for pair in member.attrs.items() if pair[0] not in _NO_BEARING_ON_TIME),
+            member.settings,
             tuple((numbers.setdefault(x, len(numbers)), x.shape) for x in (*member.operands, member)),
             member in site.outputs,
         )

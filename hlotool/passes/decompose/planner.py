@@ -20,6 +20,7 @@ from hlotool.rewrite import device_groups
 from hlotool.rewrite.base import PassContext
 
 _LEAST_SHARE_HIDDEN = 0.1  # of a collective's time. Less only reflects how the smaller matmuls happen to tile
+_SHARE_IN_COMMON = 0.5  # of what a bound leaves out, such as adding up, that any plan for the site pays too
 _WORTH_THE_COMPLEXITY = 1.001  # how much slower than the fastest an earlier, simpler plan may be
 
 
@@ -59,7 +60,9 @@ class Planner:
         bounds = {plan: self._timer.at_least(plan, route) for plan in sparing or plans}
         seconds: dict[RingPlan, float] = {}
         for plan in sorted(bounds, key=bounds.__getitem__):
-            if bounds[plan] < min(seconds.values(), default=math.inf if self._context.force else bar):
+            left_out = min((timed - bounds[other] for other, timed in seconds.items()), default=0.0)
+            hope = bounds[plan] + _SHARE_IN_COMMON * max(left_out, 0.0)
+            if hope < min([*seconds.values(), math.inf if self._context.force else bar]):
                 seconds[plan] = self._timer.as_ring(plan, route)
         seconds = seconds or bounds
         good_enough = min(seconds.values()) * _WORTH_THE_COMPLEXITY

@@ -58,6 +58,12 @@ class ChunkChooser:
         # What no order can shorten: the computation's matmuls and kernels.
         heavy = self._seconds(flow.computation.find(*opcodes.MATMUL, "custom-call")) if found else 0.0
         promising = [region for region in found if self._most_hidden(region) > LEAST_GAIN * heavy]
+        if (
+            promising
+            and sum(map(self._most_hidden, promising)) < LEAST_GAIN * self._whole_seconds
+            and not excerpt
+        ):
+            promising = []  # its loops take nearly all the time
         regions = found if self._context.force else promising
         if not promising:
             return ChunkChoice(chunks, found, regions, pays=False)

@@ -6,9 +6,11 @@ the rules, forwards and backwards, as far as it goes, and the regions that resul
 
 from __future__ import annotations
 
-from collections import deque
+import heapq
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 from hlotool.hlo import Instruction, opcodes
 from hlotool.passes.overdecompose.flow import Dataflow, is_remade
@@ -22,6 +24,8 @@ Seed = tuple[Instruction, int, Split]
 _ONLY_MOVE_DATA = frozenset(
     {"copy", "dynamic-slice", "dynamic-update-slice", "get-tuple-element", "opt-barrier", "reshape", "slice"}
 )
+# A model's width runs through all its layers, and each matmul starts a region that differs only there.
+_MOST_VARIANTS = 4
 
 
 @dataclass
@@ -40,16 +44,21 @@ class Region:
 
 def find_regions(flow: Dataflow, chunks: int) -> list[Region]:
     """Regions that share no instruction, the best first."""
-    candidates = [(_rank(flow, region), region) for region in _candidates(flow, chunks)]
+    candidates: list[tuple[list[int], int, Region]] = []
+    arrivals = count()
+
+    def offer(region: Region) -> None:
+        heapq.heappush(candidates, ([-merit for merit in _rank(flow, region)], next(arrivals), region))
+
+    for region in _candidates(flow, chunks):
+        offer(region)
     chosen: list[Region] = []
     taken: set[Instruction] = set()
     while candidates:
-        best = max(candidates, key=lambda candidate: candidate[0])[1]
-        candidates = [candidate for candidate in candidates if candidate[1] is not best]
+        best = heapq.heappop(candidates)[2]
         if not taken.isdisjoint(best.chunkings):
             if best.seed[0] not in taken:
-                remainder = _grow(flow, best.seed, taken)
-                candidates.append((_rank(flow, remainder), remainder))
+                offer(_grow(flow, best.seed, taken))
         elif _is_batch_work(flow, best, taken):
             chosen.append(best)
             taken.update(best.chunkings)
@@ -58,12 +67,23 @@ def find_regions(flow: Dataflow, chunks: int) -> list[Region]:
 
 def _candidates(flow: Dataflow, chunks: int) -> Iterator[Region]:
     seen: set[tuple[Instruction, Chunking]] = set()
+    crossings: Counter[tuple[Instruction, Split]] = Counter()
     for op, position, split in _seeds(flow, chunks):
         chunking = flow.chunking(op, position, split)
-        if isinstance(chunking, Chunking) and (op, chunking) not in seen:
+        if not isinstance(chunking, Chunking) or (op, chunking) in seen:
+            continue
+        if all(crossings[edge] < _MOST_VARIANTS for edge in _edges(flow, op, chunking)):
             region = _grow(flow, (op, position, split), set())
             seen.update(region.chunkings.items())
+            crossings.update({edge for member in region.chunkings.items() for edge in _edges(flow, *member)})
             yield region
+
+
+def _edges(flow: Dataflow, op: Instruction, chunking: Chunking) -> list[tuple[Instruction, Split]]:
+    """The values by which a region spreads from it, each with its split."""
+    values = (op, chunking.result), *zip(flow.sources(op), chunking.operands, strict=True)
+    # One broadcast constant may serve unrelated work, so it says nothing about its other users.
+    return [(value, part) for value, part in values if part is not None and not is_remade(value, part)]
 
 
 def _seeds(flow: Dataflow, chunks: int) -> Iterator[Seed]:
@@ -92,9 +112,8 @@ def _grow(flow: Dataflow, seed: Seed, taken: set[Instruction]) -> Region:
                 region.refusals.setdefault(op, chunking)
             continue
         region.chunkings[op] = chunking
-        for value, part in ((op, chunking.result), *zip(flow.sources(op), chunking.operands, strict=True)):
-            # One broadcast constant may serve unrelated work, so it says nothing about its other users.
-            if part is not None and (value, part) not in offered and not is_remade(value, part):
+        for value, part in _edges(flow, op, chunking):
+            if (value, part) not in offered:
                 offered.add((value, part))
                 pending.append((value, RESULT, part))
                 pending.extend((reader, index, part) for reader, index in flow.readers[value])

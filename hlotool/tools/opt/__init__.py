@@ -14,6 +14,7 @@ from hlotool.compiler import estimate_once_compiled
 from hlotool.compiler.context import PassContext
 from hlotool.compiler.partitioning import partitioned
 from hlotool.costmodel.model import CostModel
+from hlotool.costmodel.remembering import RememberingModel
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.late_binding import with_operands_bound
 from hlotool.hlo.stages import is_predicted, stage
@@ -33,6 +34,7 @@ _FALLBACKS = (
     "decompose-collectives,over-decompose,fusion",
     "fusion",
 )
+_CLEAR_GAIN = 0.1  # of the step. Rewrites that gained this much in their trials needn't be tried without
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,7 @@ class _Trials:
 
     @cached_property
     def cost(self) -> CostModel:
-        return cost_model(self.start, **self._options)
+        return RememberingModel(cost_model(self.start, **self._options))
 
     def run(self, pipeline: Sequence[Pass], dump_to: Path | None = None, *, reuse: bool = False) -> _Outcome:
         outcome = _Outcome((self.start,))
@@ -210,6 +212,11 @@ def _never_worse(trials: _Trials, pipeline: tuple[Pass, ...], whole: _Outcome) -
         return trials.seconds(outcome.module)
 
     bar = trials.seconds(trials.start)
+    gains = [
+        change.gain_seconds or 0.0 for r in whole.reports if not r.timed_as_written for change in r.changes
+    ]
+    if seconds(whole) <= bar and sum(gains) > _CLEAR_GAIN * seconds(whole):
+        return whole, []
     best = min(trials.run([p for p in pipeline if not p.needs_dataflow], reuse=True), whole, key=seconds)
     if best.module is whole.module:
         best = whole  # the same module, with the reasons of the passes that declined
