@@ -203,3 +203,24 @@ def test_a_sparsecore_call_that_gets_its_operand_late_is_decomposed(assert_same_
     assert rings.find("collective-permute")
     assert_same_results(module, rings)
     assert str(hlotool.optimize(module, "dce", chip="7x")) == str(module)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chip": "v5p", "topology": "1x2x2"},
+        {"chip": "v6e-4", "vmem_limit": "64MiB", "collectives": "blocking"},
+        {"chip": "v5p", "flags": "--xla_tpu_enable_sparse_core_collective_offload_all_gather=true"},
+    ],
+)
+def test_the_output_keeps_the_machine_that_it_was_planned_for(options):
+    module = module_of(PROGRAM, devices=4)
+    module.hints = {"chip": "v4", "topology": "2x2x1", "vmem_limit": "8MiB"}
+    planned = hlotool.run_passes(module, "fusion", **options)
+    again, wanted = (
+        hlotool.estimate(hlotool.parse(str(planned.module))),
+        cost_model(module, **options).machine,
+    )
+    for fact in ("chip", "topology", "vmem_limit", "collectives", "flags"):
+        assert getattr(again.machine, fact) == getattr(wanted, fact)
+    assert again.step_seconds == planned.seconds[1]
