@@ -15,6 +15,7 @@ _FEWEST_LAYERS = 10  # fewer are timed whole: two excerpts would be nearly as lo
 _SHORT, _LONG = 2, 4  # layers in the two excerpts
 _ALIKE = 0.75  # a forward and a backward pass have about as many layers
 _PERIODS_TO_TRY = 8
+_PICK_A_LAYER = ("index", "slice", "frontend_attributes")
 
 
 class Rehearsal:
@@ -110,7 +111,7 @@ def _stacks(work: Sequence[Instruction]) -> list[_Stack]:
 def _kind(instruction: Instruction) -> Hashable:
     if instruction.opcode in opcodes.CONTROL_FLOW or instruction.control_predecessors:
         return instruction
-    settings = map(instruction.attr, ("replica_groups", "source_target_pairs", "backend_config"))
+    settings = (pair for pair in instruction.settings if pair[0] not in _PICK_A_LAYER)
     return instruction.opcode, instruction.shape, *(x.shape for x in instruction.operands), *settings
 
 

@@ -63,7 +63,7 @@ def test_a_trial_leaves_out_deep_loops():
 
 @pytest.mark.parametrize("name", ["transformer_fsdp", "mixture_of_experts", "convnet"])
 def test_remembered_costs_are_the_model_s(samples, name):
-    module = hlotool.load(samples / f"{name}.compiled.hlo.xz")
+    module = hlotool.load(samples / f"dumps/{name}.compiled.hlo.xz")
     plain = cost_model(module)
     remembering = RememberingModel(plain)
     ops = [op for each in module.control_computations() for op in each if op.opcode not in ("while", "call")]
