@@ -8,13 +8,14 @@ from typing import Any
 
 from hlotool.costmodel.mxu import Matmul, dot_matmul, matmul_of
 from hlotool.costmodel.region import Node
-from hlotool.costmodel.vpu import VectorWork, top_k_work
+from hlotool.costmodel.routines import complex_parts, top_k
+from hlotool.costmodel.vpu import VectorWork
 
 BOOKKEEPING = frozenset(
     """AllocateBuffer AssumeGatherIndicesInBound AsyncCollectiveDone AsyncCollectiveStart ConcatBitcast
     CreateBuffer GatherScatterIndicesBitpacked LayoutConstraint MoveToDevice MoveToHost Noop Pin
     PrepareAsyncCallDone PrepareAsyncCallStart SPMDFullToShardShape SPMDShardToFullShape Sharding SliceId
-    Unpin X64Combine X64SplitHigh X64SplitLow ZeroCrop annotate_device_placement xla.sdy.FuncResultSharding
+    Unpin ZeroCrop annotate_device_placement xla.sdy.FuncResultSharding
     xla.sdy.GlobalToLocalShape xla.sdy.LocalToGlobalShape""".split()  # noqa: SIM905
 )
 
@@ -57,9 +58,11 @@ def _dimensions(numbers: dict[str, Any], kind: str) -> list[list[int]]:
 
 
 def library_vector_work(node: Node) -> VectorWork | None:
+    if node.target in ("X64Combine", "X64SplitHigh", "X64SplitLow"):
+        return complex_parts(node)
     if not node.operands or not node.operands[0].shape.dims:
         return None
     target, count = node.target, node.operands[0].shape.element_count
     if target in ("PartialReduce", "ApproxTopK"):
         return VectorWork(count, _PARTIAL_REDUCE_OPS * count)
-    return top_k_work(node) if target == "TopK" else None
+    return top_k(node) if target == "TopK" else None

@@ -70,7 +70,7 @@ class Network:
         if footprint.links == DCN and driver != "blocking":
             driver = "dma"  # the hosts carry it
         on_sparsecore = driver == "sparsecore"
-        efficiency = chip.link_efficiency if on_sparsecore else chip.tensorcore_link_efficiency
+        efficiency = chip.link_efficiency if on_sparsecore else self._tensorcore_efficiency(footprint)
         link_rate = chip.link_bandwidth * efficiency / (1 + _PIECE_OVERHEAD_BYTES / piece_bytes)
         within = self._exchange_seconds if algorithm.route == "exchange" else self._ring_seconds
         wire = passes * within(whole, footprint, link_rate)
@@ -78,7 +78,10 @@ class Network:
         hbm_bytes = whole * algorithm.hbm_touches
         moving = max(wire + between, hbm_bytes / self.machine.hbm_rate)
         launch = chip.sparsecore_launch_seconds if on_sparsecore else chip.collective_launch_seconds
-        latency = passes * sum(span.hops for span in footprint.spans) * chip.hop_seconds
+        hops = sum(span.hops for span in footprint.spans)
+        latency = passes * hops * chip.hop_seconds
+        if on_sparsecore and kind in ("all-reduce", "reduce-scatter"):
+            latency += (hops + footprint.cores - 1) * launch  # each step that adds is launched anew
         return Transfer(
             kind,
             "dcn" if between > wire else "ici",
@@ -92,6 +95,13 @@ class Network:
             # In the v5p profile, the start of a fused collective holds the core for the ring's first step.
             lead_seconds=launch + wire / (passes * max(size - 1, 2)) if driver == "fused" else 0,
         )
+
+    def _tensorcore_efficiency(self, footprint: Footprint) -> float:
+        """It keeps one ring busier than several. A square of four chips is one ring."""
+        efficiency, chip = self._chip.tensorcore_link_efficiency, self._chip
+        if len(footprint.spans) > 1 and footprint.chips > 4:
+            return efficiency
+        return max(min(efficiency * chip.one_ring_speedup, chip.link_efficiency), efficiency)
 
     def send(self, size: float, pairs: Groups) -> Transfer:
         """A point-to-point transfer. Where the dump doesn't say to whom, it is to the next device."""
@@ -140,7 +150,9 @@ class Network:
         between = chip.dcn_seconds + size / self._dcn_rate if routes.crosses_slices else 0
         inside = size / self._die_rate if routes.crosses_dies else 0
         moving = max(wire, between, inside, 2 * size / self.machine.hbm_rate)
-        seconds = chip.permute_slowdown * (chip.op_seconds + routes.hops * chip.hop_seconds + moving)
+        seconds = chip.permute_slowdown * (
+            chip.permute_launch_seconds + routes.hops * chip.hop_seconds + moving
+        )
         # A permute is one remote DMA: once it is issued, nothing has to drive it.
         driver = "blocking" if driver == "blocking" else "dma"
         resource = "dcn" if between > wire else "ici"

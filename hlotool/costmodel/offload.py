@@ -62,6 +62,5 @@ def sparsecore_transfer(kind: str, hbm_bytes: float, rows: float, cores: int, ma
 def sparsecore_work(work: Work, region: Region, cores: int, machine: Machine) -> Transfer:
     present = {node.opcode for node in region.nodes}
     kind = next((kind for kind in _SPARSECORE_KINDS if kind in present), "copy")
-    # A scattered row is read, then written.
-    rows = sum(part.gathered_rows + 2 * part.scattered_rows for part in work.vector.values())
+    rows = sum(part.indices for part in work.vector.values())
     return sparsecore_transfer(kind, sum(access.size for access in work.accesses), rows, cores, machine)

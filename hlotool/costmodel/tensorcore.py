@@ -18,6 +18,7 @@ from hlotool.machine.machine import Machine
 
 _REGISTER_BYTES = layouts.SUBLANES * layouts.LANES * 4
 _SCALAR_CYCLES = 30
+_START_CYCLES = 400  # the shortest copies within VMEM take 0.2 us on 7x (vllm-project/tpu-inference)
 _SCALAR_BYTES = 1024  # a scalar is padded to a row of lanes or two
 
 
@@ -60,7 +61,13 @@ class TensorCore:
         if all(access.shape.element_count <= 1 for access in work.accesses) and vector.ops < _SCALAR_BYTES:
             seconds = _SCALAR_CYCLES / chip.clock_hz  # the scalar unit's work starts no pipeline
         else:
-            seconds = chip.op_seconds + overlapped(stream.vector_seconds, memory, chip.overlap_loss)
+            # Most of an op's fixed cost is the wait for its first and last DMAs.
+            fixed = (
+                chip.op_seconds
+                if stream.staged_bytes
+                else min(chip.op_seconds, _START_CYCLES / chip.clock_hz)
+            )
+            seconds = fixed + overlapped(stream.vector_seconds, memory, chip.overlap_loss)
         return OpCost(
             seconds,
             "hbm" if memory > stream.vector_seconds and stream.staged_bytes else "vpu",

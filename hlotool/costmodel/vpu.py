@@ -13,15 +13,12 @@ from hlotool.hlo import Shape, attributes, opcodes
 from hlotool.hlo.shape import dtype_bits, is_float
 from hlotool.machine.machine import Machine
 
-_REGISTER_ELEMENTS = SUBLANES * LANES
-_CYCLES_PER_CROSS_LANE_REGISTER = 2
+REGISTER_ELEMENTS = SUBLANES * LANES
+_CYCLES_PER_CROSS_LANE_REGISTER = 2.5  # reductions and transposes in 7x profiles (vllm-project/tpu-inference)
 _IN_REGISTERS = opcodes.ELEMENTWISE | opcodes.MATMUL | {"broadcast", "reduce"}
 _WIDENED_FROM_BF16 = '"original_type":"BF16"'  # by the compiler, which then keeps the lower precision
 _RANDOM_OPS = 30  # about ten rounds of add, rotate and xor for each word
 _FP8_CONVERSION_OPS = 12  # the compiler takes 7 to 20, by the direction and the chip
-# libtpu 0.0.42 emits seven ops for v5e, whose masks hold a pass to four cycles a register.
-_TOP_K_PASS_OPS, _TOP_K_PASS_CYCLES = 7, 4
-_SORT_STALL = 3  # each stage waits for the last: 8,192 keys with indices take 6.6 us on v5p (openxla/xprof)
 
 
 class _Routine(NamedTuple):
@@ -62,10 +59,6 @@ class VectorWork:
     """What the ALUs execute for that, with conversions, selects and shuffles."""
     transcendentals: float = 0
     cross_lane: float = 0
-    gathered_rows: float = 0
-    scattered_rows: float = 0
-    scattered_pieces: float = 0
-    """Stretches of a row, a register wide."""
     bf16_ops: float = 0
     """Those of `ops` that later chips do two to a lane."""
     software_ops: float = 0
@@ -73,17 +66,37 @@ class VectorWork:
     fp8_ops: float = 0
     """Further ops on a chip that has no FP8."""
 
+    # What routines do besides. None of it overlaps the above, and these aren't counts of elements.
+    cycles: float = 0
+    one_core_cycles: float = 0
+    matrix_rows: float = 0
+    """Rows that pass through the MXU, against one tile."""
+    ops_started: float = 0
+    """Small ops, in a loop that the compiler makes."""
+    indices: float = 0
+    """All places that are read or written by index."""
+    gathered_rows: float = 0
+    gathered_pieces: float = 0
+    """Stretches of a row, a register wide."""
+    table_bytes: float = 0
+    """Of what rows are gathered from, if it is in HBM."""
+    scattered_rows: float = 0
+    scattered_pieces: float = 0
+
     def add(self, other: VectorWork, times: float = 1) -> None:
         self.flops += times * other.flops
         self.ops += times * other.ops
         self.transcendentals += times * other.transcendentals
         self.cross_lane += times * other.cross_lane
-        self.gathered_rows += times * other.gathered_rows
-        self.scattered_rows += times * other.scattered_rows
-        self.scattered_pieces += times * other.scattered_pieces
         self.bf16_ops += times * other.bf16_ops
         self.software_ops += times * other.software_ops
         self.fp8_ops += times * other.fp8_ops
+        if other.cycles or other.one_core_cycles or other.matrix_rows or other.indices:
+            for name in _OF_ROUTINES:
+                setattr(self, name, getattr(self, name) + times * getattr(other, name))
+
+
+_OF_ROUTINES = VectorWork.__slots__[VectorWork.__slots__.index("cycles") :]
 
 
 def vector_seconds(work: VectorWork, machine: Machine, efficiency: float) -> float:
@@ -99,12 +112,28 @@ def vector_seconds(work: VectorWork, machine: Machine, efficiency: float) -> flo
         work.transcendentals * chip.vpu_transcendental_cycles,
         work.cross_lane * _CYCLES_PER_CROSS_LANE_REGISTER,
     )
-    arithmetic = cycles / (_REGISTER_ELEMENTS * chip.clock_hz * efficiency)
-    # A scatter reads and writes each row in turn, on one core, since two indices may be equal.
-    scattering = (
-        2 * work.scattered_rows * chip.gather_row_seconds + work.scattered_pieces * chip.scatter_piece_seconds
+    arithmetic = cycles / (REGISTER_ELEMENTS * chip.clock_hz * efficiency)
+    return arithmetic / machine.compute_cores + _routine_seconds(work, machine)
+
+
+def _routine_seconds(work: VectorWork, machine: Machine) -> float:
+    chip = machine.chip
+    # A table that fits in VMEM is read whole. Of a larger one, DMAs fetch each row piece by piece.
+    fetched = work.gathered_pieces if work.table_bytes > machine.vmem_limit else 0
+    shared = (
+        work.cycles / chip.clock_hz
+        + work.matrix_rows * 2 * chip.mxu_side**2 * chip.cores / (chip.peak_bf16_flops * chip.mxu_efficiency)
+        + work.gathered_rows * chip.gather_row_seconds
+        + fetched * chip.gather_piece_seconds
     )
-    return (arithmetic + work.gathered_rows * chip.gather_row_seconds) / machine.compute_cores + scattering
+    # A scatter takes each row in turn, on one core, since two indices may be equal.
+    return (
+        shared / machine.compute_cores
+        + work.one_core_cycles / chip.clock_hz
+        + work.ops_started * chip.op_seconds
+        + work.scattered_rows * chip.scatter_row_seconds
+        + work.scattered_pieces * chip.scatter_piece_seconds
+    )
 
 
 _NONE = VectorWork()
@@ -164,7 +193,7 @@ def _divide(node: Node) -> VectorWork:
     return _run(_LOOKUP if is_bf16 else _F32_DIVIDE, node)
 
 
-def _reducer_ops(node: Node) -> int:
+def reducer_ops(node: Node) -> int:
     body = (inner for callee in node.instruction.callees for inner in callee.instructions)
     return max(sum(inner.opcode in opcodes.ELEMENTWISE for inner in body), 1)
 
@@ -172,7 +201,7 @@ def _reducer_ops(node: Node) -> int:
 def _reduce(node: Node) -> VectorWork:
     source = node.operands[0].shape
     results = next(node.shape.leaves()).element_count
-    ops = _reducer_ops(node)
+    ops = reducer_ops(node)
     along_lanes = bool(source.dims) and source.minor_to_major[0] in node.instruction.ints("dimensions")
     cross_lane = min(results * LANES, source.element_count) if along_lanes else 0
     return VectorWork(max(source.element_count - results, 0) * ops, source.element_count * ops, 0, cross_lane)
@@ -182,7 +211,7 @@ def _reduce_window(node: Node) -> VectorWork:
     windowed = node.operands[1].shape if node.opcode == "select-and-scatter" else next(node.shape.leaves())
     sizes = zip(attributes.window(node.instruction), node.operands[0].shape.dims, strict=False)
     taps = math.prod(_window_taps(window, size) for window, size in sizes)
-    ops = windowed.element_count * max(taps - 1, 1) * _reducer_ops(node)
+    ops = windowed.element_count * max(taps - 1, 1) * reducer_ops(node)
     return VectorWork(ops, ops)
 
 
@@ -193,46 +222,7 @@ def _window_taps(window: attributes.WindowDimension, size: int) -> int:
     return min(window.size, LANES)
 
 
-def _sort_work(keys: int, length: int, arrays: int) -> VectorWork:
-    """A bitonic network, in which every stage moves every array across lanes."""
-    levels = max(length - 1, 0).bit_length()
-    moved = keys * levels * (levels + 1) / 2
-    return VectorWork(moved / 2, moved * (1 + arrays), 0, 2 * moved * arrays * _SORT_STALL)
-
-
-def _sort(node: Node) -> VectorWork:
-    source = node.operands[0].shape
-    along = (node.instruction.ints("dimensions") or (-1,))[0]
-    return _sort_work(source.element_count, source.dims[along] if source.dims else 1, len(node.operands))
-
-
-def top_k_work(node: Node) -> VectorWork:
-    """A pass for each result, or for many results a sort."""
-    source = node.operands[0].shape
-    compared = source.element_count * next(node.shape.leaves()).dims[-1]
-    by_sorting = _sort_work(source.element_count, source.dims[-1], 2)
-    waits = _TOP_K_PASS_CYCLES * compared / _CYCLES_PER_CROSS_LANE_REGISTER
-    by_passes = VectorWork(compared, _TOP_K_PASS_OPS * compared, 0, waits)
-    return min(by_passes, by_sorting, key=lambda work: work.cross_lane)
-
-
-def _index_count(node: Node, indices: Shape) -> int:
-    vector = node.instruction.integer("index_vector_dim", indices.rank)
-    return math.prod(size for d, size in enumerate(indices.dims) if d != vector)
-
-
-def _gather(node: Node) -> VectorWork:
-    return VectorWork(0, node.shape.element_count, gathered_rows=_index_count(node, node.operands[1].shape))
-
-
-def _scatter(node: Node) -> VectorWork:
-    updates = node.operands[-1].shape.element_count
-    rows = _index_count(node, node.operands[len(node.operands) // 2].shape)
-    pieces = rows * math.ceil(updates / max(rows, 1) / LANES)
-    return VectorWork(updates, updates * _reducer_ops(node), scattered_rows=rows, scattered_pieces=pieces)
-
-
-def _lane_dimension(shape: Shape) -> int:
+def lane_dimension(shape: Shape) -> int:
     return next((d for d in shape.minor_to_major if shape.dims[d] > 1), -1)
 
 
@@ -241,37 +231,32 @@ def _relayout(node: Node) -> VectorWork:
     source, result = node.operands[0].shape, node.shape
     if result.is_tuple or not (has_tiles(source) and has_tiles(result)):
         return _NONE
-    before, after = _lane_dimension(source), _lane_dimension(result)
+    before, after = lane_dimension(source), lane_dimension(result)
     if node.opcode == "reshape" and min(before, after) >= 0:
         crosses = source.dims[before] != result.dims[after]
     else:
         order = node.instruction.ints("dimensions") if node.opcode == "transpose" else ()
         crosses = before != (order[after] if order else after)
     words = result.unpadded_bytes / 4
-    return VectorWork(0, words, 0, words if crosses else 0)
+    return VectorWork(0, words, 0, max(words, result.element_count) if crosses else 0)  # unpacked to cross
+
+
+def _broadcast(node: Node) -> VectorWork:
+    """Filling a row of lanes from one value crosses them, once for the row."""
+    values = node.operands[0].shape.element_count
+    if values == 1 or lane_dimension(node.shape) in node.instruction.ints("dimensions"):
+        return _NONE
+    return VectorWork(cross_lane=min(values * LANES, node.shape.element_count))
 
 
 def _rotation(node: Node) -> VectorWork:
     count = node.shape.element_count
-    along_lanes = _lane_dimension(node.shape) in node.instruction.ints("dimensions")
+    along_lanes = lane_dimension(node.shape) in node.instruction.ints("dimensions")
     return VectorWork(0, count, 0, count if along_lanes else 0)
 
 
 def _random(node: Node) -> VectorWork:
     return VectorWork(0, _RANDOM_OPS * node.shape.unpadded_bytes / 4)
-
-
-def _fft(node: Node) -> VectorWork:
-    levels = sum(length.bit_length() for length in node.instruction.ints("fft_length"))
-    count = max(node.shape.element_count, node.operands[0].shape.element_count) * levels
-    return VectorWork(5 * count, 5 * count, 0, count)
-
-
-def _factorisation(node: Node) -> VectorWork:
-    flops = (
-        node.shape.element_count * node.operands[0].shape.dims[-1] / (3 if node.opcode == "cholesky" else 1)
-    )
-    return VectorWork(flops, flops)
 
 
 def _normalisation(node: Node) -> VectorWork:
@@ -280,38 +265,33 @@ def _normalisation(node: Node) -> VectorWork:
 
 
 def _mapped(node: Node) -> VectorWork:
-    flops = max((operand.shape.element_count for operand in node.operands), default=0) * _reducer_ops(node)
+    flops = max((operand.shape.element_count for operand in node.operands), default=0) * reducer_ops(node)
     return VectorWork(flops, flops)
 
 
-_Rule = Callable[[Node], VectorWork]
+Rule = Callable[[Node], VectorWork]
 
 
-def _each(rule: _Rule, names: str) -> dict[str, _Rule]:
+def _each(rule: Rule, names: str) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
 # Traits give the usual rule. The later entries are the opcodes that are unlike the rest of their family.
-RULES: dict[str, _Rule] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(opcodes.MOVES | opcodes.FREE, _nothing),
     **_each(_nothing, "bitcast-convert input rng-get-and-update-state"),
     **dict.fromkeys(opcodes.ELEMENTWISE, _arithmetic),
     **dict.fromkeys(opcodes.TRANSCENDENTAL, _transcendental),
     **_each(_divide, "divide remainder"),
-    **_each(_one_op, "iota reduce-precision reverse"),
+    **_each(_one_op, "iota reduce-precision"),
     **_each(_relayout, "copy dynamic-reshape reshape transpose"),
     **_each(_reduce_window, "reduce-window select-and-scatter"),
     **_each(_random, "rng rng-bit-generator"),
-    **_each(_factorisation, "cholesky triangular-solve"),
     **_each(_normalisation, "batch-norm-grad batch-norm-inference batch-norm-training"),
     **_each(_mapped, "map scan"),
     "convert": _convert,
     "fma": _multiply_add,
     "shuffle": _rotation,
     "reduce": _reduce,
-    "gather": _gather,
-    "scatter": _scatter,
-    "fft": _fft,
-    "sort": _sort,
-    "topk": top_k_work,
+    "broadcast": _broadcast,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hlotool.costmodel import ragged, vpu
+from hlotool.costmodel import ragged, routines, vpu
 from hlotool.costmodel.custom_calls import BOOKKEEPING, library_matmul, library_vector_work
 from hlotool.costmodel.layouts import LANES, has_tiles, stored_bytes
 from hlotool.costmodel.mxu import Matmul, matmul_of
@@ -13,6 +13,7 @@ from hlotool.costmodel.region import Node, Region
 from hlotool.costmodel.vpu import VectorWork
 from hlotool.hlo import Shape, opcodes
 
+RULES = vpu.RULES | routines.RULES
 # A slice of one of these needs only that part of its operands.
 _POSITIONWISE = opcodes.ELEMENTWISE | opcodes.REARRANGES | {"bitcast-convert", "reverse"}
 _COMPUTING = (opcodes.ELEMENTWISE | opcodes.MATMUL | {"reduce"}) - {"copy"}
@@ -132,7 +133,7 @@ def _find_matmuls(nodes: list[Node], work: Work) -> None:
 
 
 def _count_vector_work(node: Node, work: Work) -> None:
-    rule = vpu.RULES.get(node.opcode)
+    rule = RULES.get(node.opcode)
     counted = rule(node) if rule else library_vector_work(node) if node.opcode == "custom-call" else None
     if counted:
         work.vector.setdefault(min(node.sides, default=""), VectorWork()).add(counted, min(node.demand, 1))

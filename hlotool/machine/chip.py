@@ -97,6 +97,8 @@ class Chip:
     kernel_step_seconds: float
     strided_piece_seconds: float
     gather_row_seconds: float
+    gather_piece_seconds: float
+    scatter_row_seconds: float
     scatter_piece_seconds: float
     sparsecore_row_seconds: float
     sparsecore_hbm_share: float
@@ -104,6 +106,8 @@ class Chip:
     collective_launch_seconds: float
     link_efficiency: float
     tensorcore_link_efficiency: float
+    one_ring_speedup: float
+    permute_launch_seconds: float
     permute_slowdown: float
 
     step_error: float

@@ -136,6 +136,7 @@ def switches_of(flags: Mapping[str, str], chip: Chip) -> Switches:
                 on[name] = _truth(value.lower())
         except ValueError as wanted:
             raise HloError(f"the flag {name} takes {wanted}, not {value[:200]!r}") from None
+    settings.setdefault("offloads_gathers", chip.default_driver == "sparsecore")
     if not chip.sparsecores:
         settings.pop("offloads_gathers", None)
     return Switches(drivers=_drivers(_defaults(chip) | on, chip), **settings)
@@ -146,7 +147,7 @@ def changes_a_default(name: str, value: str, chip: Chip) -> bool:
     with suppress(ValueError):
         if name in _SETTINGS:
             field, read = _SETTINGS[name]
-            return bool(read(value.lower()) != getattr(Switches, field))
+            return bool(read(value.lower()) != getattr(switches_of({}, chip), field))
         if name in _ON_COLLECTIVES:
             return _truth(value.lower()) != _defaults(chip).get(name, False)
         return _truth(value.lower()) == _OFFLOAD_COMPANIONS.get(name)

@@ -24,6 +24,7 @@ def ideal(name):
             "collective_launch_seconds",
             "sparsecore_launch_seconds",
             "op_seconds",
+            "permute_launch_seconds",
             "dcn_seconds",
         ],
         0,

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from hlotool.costmodel import vpu
+from hlotool.costmodel import work
 from hlotool.costmodel.model import CostModel
 from hlotool.costmodel.network import ALGORITHMS
 from hlotool.hlo import opcodes
@@ -65,7 +65,7 @@ def times(sizes, dtype, machine):
 def test_every_opcode_is_free_or_has_a_case():
     covered = {case.opcode for case in cases(8, 8, 8, "f32")}
     assert covered == set(opcodes.ROWS) - opcodes.FREE - NO_RULE_OF_THEIR_OWN
-    assert set(vpu.RULES) - opcodes.FREE - {"input"} <= covered
+    assert set(work.RULES) - opcodes.FREE - {"input"} <= covered
     assert set(ALGORITHMS) == opcodes.COLLECTIVE
 
 

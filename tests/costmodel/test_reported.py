@@ -7,21 +7,10 @@ import pytest
 
 FOLDER = Path(__file__).parents[1] / "data/faults/reported"
 CASES = json.loads((FOLDER / "cases.json").read_text())
-STILL_WRONG = {
-    "normal_4mib",
-    "init_7gib",
-    "reverse_last_axis",
-    "fft2",
-    "all_reduce_2mib",
-    "all_reduce_8mib",
-    "element_gather",
-    "scatter_min",
-    "update_vmapped",
-}
 
 
 def cases_with(key):
-    found = [case for case in CASES if key in case and case["file"].removesuffix(".hlo") not in STILL_WRONG]
+    found = [case for case in CASES if key in case]
     return pytest.mark.parametrize("case", found, ids=lambda case: case["file"].removesuffix(".hlo"))
 
 

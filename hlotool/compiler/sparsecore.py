@@ -1,0 +1,45 @@
+"""Hands large gathers to the SparseCores, where the chip or its flags say so.
+
+Evidence: in the compiled 7x steps, with the flag or without, every gather of 32,768 indices or more from a
+table of 4 MiB or more is offloaded, but for one of narrow rows. One of 1,024 rows in a profile isn't.
+"""
+
+from __future__ import annotations
+
+from hlotool.analysis.effects import main_computations
+from hlotool.hlo import Builder, Instruction, Module, Shape
+from hlotool.rewrite.base import PassContext
+
+_LEAST_INDICES, _LEAST_TABLE_BYTES = 1 << 13, 1 << 22
+
+
+def run(module: Module, context: PassContext) -> list[str]:
+    if not context.machine.switches.offloads_gathers:
+        return []
+    gathers = [g for each in main_computations(module) for g in each.find("gather") if _is_large(g)]
+    for gather in gathers:
+        _offload(gather, context.machine.sparsecores)
+    return ["Large gathers are taken to run on SparseCores, beside other work."] if gathers else []
+
+
+def _is_large(gather: Instruction) -> bool:
+    table, indices = (operand.shape for operand in gather.operands)
+    count = indices.element_count // max(len(gather.ints("start_index_map")), 1)
+    return count >= _LEAST_INDICES and table.unpadded_bytes >= _LEAST_TABLE_BYTES
+
+
+def _offload(gather: Instruction, cores: int) -> None:
+    body = Builder(gather.computation.module.add_computation(f"async_{gather.name}"))
+    body.computation.root = body.clone(gather, [body.parameter(x.shape) for x in gather.operands])
+    body.computation.attrs["execution_thread"] = thread = '"sparsecore"'
+    builder = Builder(gather.computation, like=gather)
+    start = builder.op(
+        "async-start",
+        *gather.operands,
+        shape=Shape.tuple_of([Shape.tuple_of(x.shape for x in gather.operands), gather.shape]),
+        name=gather.computation.module.unique_name("gather-start"),
+        calls=body.computation,
+        async_execution_thread=thread,
+        backend_config=f'{{"sparse_core_config":{{"core_ids":{list(range(cores))}}}}}',
+    )
+    gather.computation.replace(gather, builder.op("async-done", start, shape=gather.shape))
