@@ -7,6 +7,7 @@ collective is in flight across a loop.
 from __future__ import annotations
 
 from hlotool.compiler.late_order import late_order
+from hlotool.compiler.sparsecore import is_too_small_to_offload
 from hlotool.hlo import Computation, Instruction, Module
 from hlotool.machine.torus import DCN
 from hlotool.passes.schedule import Schedule
@@ -31,7 +32,8 @@ class _XlaPolicy(Policy):
 
     def overlaps(self, collective: Instruction) -> bool:
         machine = self.context.machine
-        return machine.overlaps(kind_of(collective)) or self._is_sent_by_hosts(collective)
+        overlaps = machine.overlaps(kind_of(collective)) and not is_too_small_to_offload(collective, machine)
+        return overlaps or self._is_sent_by_hosts(collective)
 
     def _is_sent_by_hosts(self, collective: Instruction) -> bool:
         """One that is only between slices is a send and a receive, which need no flag."""

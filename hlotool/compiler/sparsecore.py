@@ -2,15 +2,18 @@
 
 Evidence: in the compiled 7x steps, with the flag or without, every gather of 32,768 indices or more from a
 table of 4 MiB or more is offloaded, but for one of narrow rows. One of 1,024 rows in a profile isn't.
+Their all-reduces of under 200 KiB all stay on the TensorCore.
 """
 
 from __future__ import annotations
 
 from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Builder, Instruction, Module, Shape
+from hlotool.machine.machine import Machine
 from hlotool.rewrite.base import PassContext
 
 _LEAST_INDICES, _LEAST_TABLE_BYTES = 1 << 13, 1 << 22
+_LEAST_REDUCED_BYTES = 200 << 10
 
 
 def run(module: Module, context: PassContext) -> list[str]:
@@ -20,6 +23,12 @@ def run(module: Module, context: PassContext) -> list[str]:
     for gather in gathers:
         _offload(gather, context.machine.sparsecores)
     return ["Large gathers are taken to run on SparseCores, beside other work."] if gathers else []
+
+
+def is_too_small_to_offload(collective: Instruction, machine: Machine) -> bool:
+    is_xlas_choice = machine.collectives == "as-compiled" and machine.offloads("all-reduce")
+    is_small = collective.shape.unpadded_bytes < _LEAST_REDUCED_BYTES
+    return is_xlas_choice and is_small and collective.opcode == "all-reduce"
 
 
 def _is_large(gather: Instruction) -> bool:

@@ -35,6 +35,7 @@ _KINDS = {
 # it the same way. Their squares add up to 1.
 _PARTS = (0.5, 0.75, 0.43)
 _COMPILER_ERROR = 0.1  # for a module whose fusion and schedule are ours
+_SLICES_ERROR = 0.07  # for each doubling. Gemma 3 lost that, and its transfers explain little of it
 _SKEW = 0.25  # what the model leaves out is far more often a cost than a saving
 _LEAST_DIFFERENCE = 0.01  # of a step: runs vary, and any change moves some of the compiler's other choices
 _MOST_TERMS = 64
@@ -49,6 +50,7 @@ def errors_of(ops: Sequence[OpEstimate], machine: Machine, seconds: float, is_co
     terms: dict[str, float] = defaultdict(float)
     terms["chip"] = seconds * math.log1p(machine.chip.step_error)
     terms["compiler"] = 0 if is_compiled else seconds * _COMPILER_ERROR
+    terms["slices"] = seconds * _SLICES_ERROR * math.log2(machine.slices)
     for op in ops:
         cost, exposed = op.cost, op.exposed_seconds
         if cost.core_seconds:
@@ -118,6 +120,11 @@ def caveats(ops: Sequence[OpEstimate], machine: Machine, step_seconds: float) ->
     if "step" not in chip.measured:
         behind = "only single ops were measured" if chip.measured else "its constants come from other chips"
         sentences.append(f"No measured step checks the model of {chip.name}: {behind}.")
+    if machine.slices > 1:
+        sentences.append(
+            f"Slices are taken never to wait for a slow one. A measured run lost {_SLICES_ERROR:.0%} with "
+            "each doubling of them."
+        )
     busy: dict[str, float] = defaultdict(float)
     for op in ops:
         if mechanism := _unmeasured_mechanism(op, machine):

@@ -58,7 +58,7 @@ def _scatter(node: Node) -> VectorWork:
 
 
 def _passes(keys: Shape, length: int, passes: float, arrays: int, *, along_lanes: bool) -> VectorWork:
-    """Passes over rows of `length`. Along lanes, eight rows go at a time, and each pass waits for the last."""
+    """Passes over rows of `length`. Along lanes, eight rows go at once, and each pass waits for the last."""
     count, rows = keys.element_count, keys.element_count // max(length, 1)
     registers, waits = count / REGISTER_ELEMENTS, 0
     if along_lanes:
