@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from hlotool.cli.budgets import budget_options, enforce
-from hlotool.cli.options import as_is_option, model_options, module_option
-from hlotool.cli.output import output_option, terminal_style, write_result
+from hlotool.cli.options import as_is_option, model_options, module_option, page_format_option
+from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.inputs.loading import load
@@ -30,13 +30,16 @@ from hlotool.tools.findings import findings
 @module_option
 @model_options
 @as_is_option
+@page_format_option(
+    "perfetto", "hlo", help="html is a page, perfetto a trace for Perfetto, and hlo the predicted module."
+)
 @click.option(
-    "--format",
-    "form",
-    type=click.Choice(["text", "json", "html", "perfetto", "hlo"]),
-    default="text",
-    show_default=True,
-    help="html is a page, perfetto a trace for Perfetto, and hlo the predicted module: write them with -o.",
+    "--source",
+    "source_folders",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Put the program's files from this folder in the page, with time and memory by line.",
 )
 @click.option("--top", type=click.IntRange(min=0), default=5, metavar="N", help="How many ops to list.")
 @click.option("--all", "full", is_flag=True, help="Cut no list of findings or notes short.")
@@ -49,6 +52,7 @@ def command(
     sample: bool,
     choice: str | None,
     form: str,
+    source_folders: tuple[Path, ...],
     top: int,
     full: bool,
     with_findings: bool,
@@ -59,13 +63,15 @@ def command(
 
     DUMP is an HLO file, an --xla_dump_to folder, or - for standard input.
     """
+    if source_folders and form != "html":
+        raise click.UsageError("--source is for the page: add -o report.html.")
     budget = take_budget(options)
     result = estimate(_module(dump, sample, choice), **options)
     if form == "json":
         found = {"findings": [finding.to_dict() for finding in findings(result)]} if with_findings else {}
         text = json_text(result.to_dict() | found)
     elif form == "html":
-        text = estimate_html(result, findings(result))
+        text = estimate_html(result, findings(result), source_folders=source_folders, log=say)
     elif form == "perfetto":
         text = estimate_trace(result)
     elif form == "hlo":

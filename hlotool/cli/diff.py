@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
-from hlotool.cli.options import as_is_option, format_option, model_options, module_option
+from hlotool.cli.options import as_is_option, model_options, module_option, page_format_option
 from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.inputs.loading import load
 from hlotool.report.diff import diff_text
+from hlotool.report.html.diff import diff_html
 from hlotool.report.text import json_text
 from hlotool.tools.diff import diff
 
@@ -21,7 +22,7 @@ from hlotool.tools.diff import diff
 @module_option
 @model_options
 @as_is_option
-@format_option
+@page_format_option()
 @click.option(
     "--top", type=click.IntRange(min=0), default=10, show_default=True, help="Changes to list; 0 for all."
 )
@@ -38,6 +39,8 @@ def command(
     result = diff(load(before, module=choice), load(after, module=choice), **options)
     if form == "json":
         text = json_text(result.to_dict())
+    elif form == "html":
+        text = diff_html(result)
     else:
         text = diff_text(result, top=top or None, **terminal_style(output))
     write_result(text, output)

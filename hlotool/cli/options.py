@@ -70,6 +70,26 @@ script_arguments = together(
 )
 
 
+def page_format_option(*others: str, help: str = "html is a page.") -> Callable[[Callable[..., None]], Any]:
+    """--format for a command that has a page, which `-o NAME.html` asks for too."""
+
+    def add(command: Callable[..., None]) -> Any:
+        @click.option(
+            "--format",
+            "form",
+            type=click.Choice(["text", "json", "html", *others]),
+            help=f"{help} The default is text, or html with -o NAME.html.",
+        )
+        @functools.wraps(command)
+        def formatted(form: str | None, **parameters: Any) -> None:
+            is_page = parameters["output"] and parameters["output"].suffix.lower() in (".html", ".htm")
+            command(form=form or ("html" if is_page else "text"), **parameters)
+
+        return formatted
+
+    return add
+
+
 class ScriptCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

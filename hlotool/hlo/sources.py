@@ -27,6 +27,10 @@ class SourceLocation:
     line: int
     function: str = ""
 
+    @property
+    def is_in_library(self) -> bool:
+        return bool(_LIBRARY_PATH.search(self.file))
+
     def __str__(self) -> str:
         """The file's own name and the line, which is what fits in a table."""
         name = re.split(r"[/\\]", self.file)[-1]
@@ -70,6 +74,14 @@ def source_location(instruction: Instruction) -> SourceLocation | None:
     return _frames(module.source_tables).location(_number(fields, "stack_frame_id"))
 
 
+def call_stack(instruction: Instruction) -> list[SourceLocation]:
+    """The user's own calls that led to it, from the inside out. Older dumps record only one line."""
+    fields, module = metadata(instruction), instruction.computation.module
+    if "source_file" in fields or "frames" in module.hints:
+        return list(filter(None, [source_location(instruction)]))
+    return _frames(module.source_tables).own_calls(_number(fields, "stack_frame_id"))
+
+
 def has_stale_frames(text: str, tables: str) -> bool:
     """JAX 0.8.2's compiler numbers the ops' frames anew, but prints the old table.
 
@@ -97,14 +109,16 @@ class _Frames:
                 rows = self._tables.setdefault(title, {})
             else:
                 rows[int(index)] = value
-        self._locations: dict[int, SourceLocation | None] = {}
+        self._calls: dict[int, list[SourceLocation]] = {}
 
     def location(self, frame: int) -> SourceLocation | None:
-        if frame not in self._locations:
+        return next(iter(self.own_calls(frame)), None)
+
+    def own_calls(self, frame: int) -> list[SourceLocation]:
+        if frame not in self._calls:
             stack = self._stack(frame)
-            own = (location for location in stack if not _LIBRARY_PATH.search(location.file))
-            self._locations[frame] = next(own, stack[0] if stack else None)
-        return self._locations[frame]
+            self._calls[frame] = [each for each in stack if not each.is_in_library] or stack[:1]
+        return self._calls[frame]
 
     def _stack(self, frame: int) -> list[SourceLocation]:
         stack: list[SourceLocation] = []

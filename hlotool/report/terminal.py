@@ -20,8 +20,9 @@ from hlotool.report.parts import (
     titled_table,
 )
 from hlotool.report.text import RESOURCE_TITLES, first_few, printable
+from hlotool.tools.analyze.breakdowns.totals import placed_ops, repeated_ops
 from hlotool.tools.findings import Finding
-from hlotool.tools.findings.places import source_of, unmodelled_sources
+from hlotool.tools.findings.places import unmodelled_sources
 from hlotool.units import bytes_text, counted, flops_text, seconds_text
 
 _BAR_WIDTH = 30
@@ -99,16 +100,19 @@ def _breakdown(estimate: Estimate) -> Parts:
 
 
 def _costliest(estimate: Estimate, top: int) -> Parts:
-    ops = sorted((op for op in estimate.ops if op.step_seconds), key=lambda op: -op.step_seconds)[:top]
-    if not ops:
+    """The same op of each layer is one row."""
+    rows = [row for row in repeated_ops(placed_ops(estimate))[:top] if row.seconds] if top else []
+    if not rows:
         return
     figures = map(figure_column, ("in step", "runs", "each"))
     table = titled_table(label_column("Costliest ops"), *figures, label_column("on"), prose_column("source"))
-    for op in ops:
-        times = seconds_text(op.step_seconds), f"{op.runs:,}", seconds_text(op.seconds)
-        table.add_row(
-            _shortened(op.name), *times, op.resource, printable(str(source_of(op.instruction) or "-"))
-        )
+    for row in rows:
+        first, runs = row.ops[0], sum(placed.op.runs for placed in row.ops)
+        each = sum(placed.op.runs * placed.op.seconds for placed in row.ops) / runs
+        name = _shortened(first.op.name) + (f" +{len(row.ops) - 1}" if len(row.ops) > 1 else "")
+        where = " ".join(filter(None, (str(first.source or ""), row.label))) or "-"
+        times = seconds_text(row.seconds), f"{runs:,}", seconds_text(each)
+        table.add_row(name, *times, first.op.resource, printable(where))
     yield Text()
     yield table
 

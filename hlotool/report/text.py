@@ -16,6 +16,12 @@ RESOURCE_TITLES = {
     "dma": "waiting for prefetches",
     "pcie": "waiting for the host",
 }
+PHASE_TITLES = {
+    "forward": "forward",
+    "backward": "backward",
+    "recomputation": "recomputation",
+    "other": "optimizer",
+}
 LANE_TITLES = {
     "control": "Loops and calls",
     "tensorcore": "TensorCore",

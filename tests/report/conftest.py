@@ -22,8 +22,8 @@ def _unavailable(reason):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    """The system's own Chromium, driven over a pipe: Playwright downloads nothing."""
+def tab():
+    """One tab of the system's own Chromium, driven over a pipe: Playwright downloads nothing."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         _unavailable("there is no chromium on PATH")
@@ -32,26 +32,34 @@ def browser():
     except ImportError:
         _unavailable("playwright is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        context = browser.new_context(offline=True)
+        context.set_default_timeout(60_000)
+        yield context.new_page()
 
 
 @pytest.fixture
-def show(browser, tmp_path):
+def show(tab, tmp_path):
     """Opens a page from a file. The test fails if it logs an error or asks for anything else."""
-    context = browser.new_context(viewport={"width": 1360, "height": 900}, offline=True)
-    context.set_default_timeout(90_000)
     path = tmp_path / "report.html"
     problems = []
+    listeners = {
+        "pageerror": lambda error: problems.append(error.stack),
+        "console": lambda message: message.type == "error" and problems.append(message.text),
+        "request": lambda request: (
+            request.url.split("#")[0] != path.as_uri() and problems.append(request.url)
+        ),
+    }
 
-    def open_page(text):
+    def open_page(text, address="", width=1360):
         path.write_text(text, encoding="utf-8")
-        page = context.new_page()
-        page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda request: request.url != path.as_uri() and problems.append(request.url))
-        page.goto(path.as_uri())
-        return page
+        tab.set_viewport_size({"width": width, "height": 900})
+        tab.goto(f"{path.as_uri()}#{address}")
+        return tab
 
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield open_page
-    context.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert problems == []

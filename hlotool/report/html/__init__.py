@@ -1,58 +1,32 @@
-"""An estimate as one HTML file that needs no network."""
+"""Pages: an estimate's here, and those of `diff` and `plan` in their own modules."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import html
-import json
-import re
-from collections.abc import Sequence
-from importlib.resources import files
-from string import Template
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from hlotool.costmodel.estimate import Estimate
 from hlotool.report.html.data import page_data
-from hlotool.report.text import printable
+from hlotool.report.html.document import document
 from hlotool.tools.findings import Finding
 
-_LIBRARIES = ("d3", "dagre")
-# They share one scope, in this order.
-_SCRIPTS = (
-    *("data", "units", "dom", "table", "summary", "findings", "timeview", "timeline", "memory"),
-    *("breakdowns", "roofline", "ops", "graph", "inspector", "main"),
-)
+_PARTS = ("data", "links", "runs", "timeview", "picture", "hbm", "totals", "findings", "graph", "details")
+_VIEWS = ("overview", "timeline", "breakdowns", "ops", "source", "roofline", "memory")
 
 
-def estimate_html(estimate: Estimate, findings: Sequence[Finding]) -> str:
-    style = _asset("page.css")
-    libraries = "\n".join(map(_library, _LIBRARIES))
-    script = "\n".join(['"use strict";', *(_asset(f"scripts/{name}.js") for name in _SCRIPTS)])
-    # Only these very scripts may run, and nothing may be fetched, whatever a dump holds.
-    policy = (
-        f"default-src 'none'; script-src {_digest(libraries)} {_digest(script)}; "
-        f"style-src {_digest(style)}; img-src data:; base-uri 'none'; form-action 'none'"
-    )
-    data = json.dumps(page_data(estimate, findings), separators=(",", ":"), allow_nan=False)
-    return Template(_asset("page.html")).substitute(
-        policy=policy,
-        title=html.escape(printable(f"{estimate.module.name[:80]} on {estimate.machine}")),
-        style=style,
-        data=data.replace("<", "\\u003c").replace(">", "\\u003e"),
-        libraries=libraries,
-        script=script,
-    )
-
-
-def _asset(name: str) -> str:
-    return (files(__name__) / name).read_text(encoding="utf-8")
-
-
-def _library(name: str) -> str:
-    """With its licence, which must go wherever the page does, and with no pointer to a source map."""
-    code = re.sub(r"(?m)^//# sourceMappingURL=.*$", "", _asset(f"vendor/{name}.min.js"))
-    return f"/* {name}\n{_asset(f'vendor/{name}.LICENSE')}*/\n{code}"
-
-
-def _digest(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def estimate_html(
+    estimate: Estimate,
+    findings: Sequence[Finding],
+    *,
+    source_folders: Sequence[Path] = (),
+    log: Callable[[str], None] = lambda _: None,
+) -> str:
+    """It holds the program's files only from `source_folders`, and tells `log` which."""
+    data = page_data(estimate, findings, source_folders)
+    if source_folders:
+        held = (
+            ", ".join(data["files"]) or "no source: no file there is one that the dump names, as it was then"
+        )
+        log(f"The page holds {held}.")
+    scripts = [f"step/{name}" for name in (*_PARTS, *_VIEWS)]
+    return document(f"{estimate.module.name[:80]} on {estimate.machine}", data, scripts, ("d3", "dagre"))

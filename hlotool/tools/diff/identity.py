@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.hlo import Instruction, Shape, opcodes
 from hlotool.hlo.sources import SourceLocation, op_name, source_location
 from hlotool.tools.analyze.breakdowns.scopes import Scope, scope_path
-from hlotool.tools.analyze.breakdowns.totals import placed_ops
+from hlotool.tools.analyze.breakdowns.totals import PlacedOp, placed_ops
 from hlotool.tools.diff.fingerprints import Fingerprints
 
 _PLUMBING = opcodes.FREE | {"broadcast"}
@@ -91,6 +91,11 @@ class Identity:
 def identities(estimate: Estimate) -> list[Identity]:
     fingerprints = Fingerprints()
     return [Identity(placed.op, placed.scope, fingerprints) for placed in placed_ops(estimate)]
+
+
+def families(ops: Iterable[PlacedOp]) -> dict[PlacedOp, str]:
+    fingerprints = Fingerprints()
+    return {placed: Identity(placed.op, placed.scope, fingerprints).family for placed in ops}
 
 
 def _parts(instruction: Instruction) -> Iterator[Instruction]:

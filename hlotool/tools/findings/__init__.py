@@ -18,7 +18,6 @@ from hlotool.tools.findings import (
     resharding,
 )
 from hlotool.tools.findings.finding import Finding
-from hlotool.tools.findings.places import scope_of, source_of
 from hlotool.tools.findings.step import Flaw, Step
 
 __all__ = ["Finding", "findings"]
@@ -61,7 +60,7 @@ def findings(estimate: Estimate) -> list[Finding]:
         for rule in _RULES:
             for flaw in rule(step):
                 alike.setdefault((flaw.kind, flaw.remedy), []).append(flaw)
-        found = [_merged(group) for flaws in alike.values() for group in _reported(flaws, estimate)]
+        found = [_merged(group, step) for flaws in alike.values() for group in _reported(flaws, step)]
 
     def rank(finding: Finding) -> tuple[bool, float]:
         of_hbm = finding.gain_bytes / estimate.machine.hbm_bytes
@@ -70,8 +69,9 @@ def findings(estimate: Estimate) -> list[Finding]:
     return sorted(found, key=rank)
 
 
-def _reported(flaws: list[Flaw], estimate: Estimate) -> Iterator[list[Flaw]]:
+def _reported(flaws: list[Flaw], step: Step) -> Iterator[list[Flaw]]:
     """Flaws with one remedy, by source line. Lines that don't matter alone may still matter together."""
+    estimate, source_of = step.estimate, step.scopes.origins.source
     if not _matters(flaws, estimate):
         return
     by_line: dict[object, list[Flaw]] = {}
@@ -98,7 +98,8 @@ def _matters(flaws: list[Flaw], estimate: Estimate) -> bool:
     )
 
 
-def _merged(group: Iterable[Flaw]) -> Finding:
+def _merged(group: Iterable[Flaw], step: Step) -> Finding:
+    source_of = step.scopes.origins.source
     flaws = sorted(group, key=lambda flaw: (-flaw.seconds, -flaw.size))
     first = flaws[0]
     names = dict.fromkeys(each.name for flaw in flaws for each in (flaw.instruction, *flaw.others))
@@ -111,7 +112,7 @@ def _merged(group: Iterable[Flaw]) -> Finding:
         remedy=first.remedy,
         instruction_names=tuple(names),
         source=source,
-        scope=scope_of(first.instruction),
+        scope=step.scopes.of(first.instruction).brief,
         gain_seconds=sum(flaw.seconds for flaw in flaws),
         # Ops take turns in scoped VMEM, whereas buffers at the peak are all there at once.
         gain_bytes=max(sizes) if first.kind == "out-of-vmem" else sum(sizes),

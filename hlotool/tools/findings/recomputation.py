@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.layouts import stored_bytes
-from hlotool.tools.analyze.breakdowns.scopes import COMPILER_CLONE, RECOMPUTED
-from hlotool.tools.findings.places import scope_of
+from hlotool.tools.analyze.breakdowns.scopes import COMPILER_CLONE
 from hlotool.tools.findings.step import Flaw, Step
 from hlotool.units import brief_bytes
 
@@ -20,9 +19,11 @@ _SCOPES_NAMED = 3
 
 def checkpointed(step: Step) -> Iterator[Flaw]:
     """The gain is that of keeping only the results that fit, the dearest for their size first."""
-    again = [op for op in step.ops if op.cost.core_seconds and op.instruction.mentions(RECOMPUTED)]
-    total = step.share(sum(op.runs * op.seconds for op in again))
-    if total < _LEAST_SHARE:
+    phase = [op for op in step.estimate.ops if step.scopes.phase(op.instruction) == "recomputation"]
+    total = step.share(sum(op.step_seconds for op in phase))
+    repeated = {op for op in phase if not COMPILER_CLONE.search(op.name)}
+    again = [op for op in step.ops if op.cost.core_seconds and op in repeated]
+    if step.share(sum(op.step_seconds for op in again)) < _LEAST_SHARE:
         return
     spare = 0 if _clones(step) else step.machine.hbm_bytes * _USABLE_HBM - step.estimate.peak_hbm_bytes
     kept, used = [], 0
@@ -31,10 +32,13 @@ def checkpointed(step: Step) -> Iterator[Flaw]:
         if used + _kept_bytes(op) <= spare:
             kept.append(op)
             used += _kept_bytes(op)
-    title = f"jax.checkpoint's recomputation takes {total:.0%} of the step"
+    whose = "jax.checkpoint's" if len(repeated) == len(phase) else "jax.checkpoint's and the compiler's"
+    title = f"{whose} recomputation takes {total:.1%} of the step"
     if step.share(sum(op.runs * op.seconds for op in kept)) >= _LEAST_SHARE:
         kept.sort(key=lambda op: -op.step_seconds)
-        places = dict.fromkeys(scope_of(op.instruction) or str(op.source or op.name) for op in kept)
+        places = dict.fromkeys(
+            step.scopes.of(op.instruction).brief or str(op.source or op.name) for op in kept
+        )
         yield Flaw(
             "recomputation",
             kept[0].instruction,

@@ -10,15 +10,70 @@ function el(selector, ...children) {
     Object.assign(element, properties);
     Object.assign(element.style, style);
   }
-  for (const child of children.flat(2)) if (child) element.append(child);
+  for (const child of children.flat(4)) if (child) element.append(child);
   return element;
 }
 
-const section = (id) => document.getElementById(id);
 const button = (label, onclick, classes = "") => el(`button${classes}`, { type: "button", onclick }, label);
-const opLink = (node, room = 80) => button(clipped(node.name, room), () => events.call("choose", null, node), ".op-link");
+const card = (title, hint, ...children) => el("section", el("h2", title), hint && el("p.hint", hint), children);
+const keyHint = (keys, action) => [el("span.whole", keys.map((key) => el("kbd", key)), ` ${action}\u2003`), " "];
 const colour = (name) => `var(--${name}, var(--other))`;
 const swatch = (name) => el("span.swatch", { style: { background: colour(name) } });
+
+function figureCard(title, figure, note, tone = "") {
+  return el("div.card", el("div.muted", title), el(`div.figure${tone}`, figure), el("div.muted", note));
+}
+
+function noteList(title, notes, open = false) {
+  return notes.length > 0 && el("details", { open }, el("summary", title), el("ul", notes.map((note) => el("li", note))));
+}
+
+function factList(facts) {
+  return el("dl", facts.filter(([, value]) => value).map(([term, value]) => [el("dt", term), el("dd", value)]));
+}
+
+/** The first few of `items`, and a button that shows the rest. */
+function firstFew(items, most, render, label = (count) => `and ${countText(count)} more`) {
+  const more = button(label(items.length - most), () => {
+    const rest = items.slice(most).map(render);
+    more.replaceWith(...rest);
+    Object.assign(rest[0], { tabIndex: rest[0].tabIndex }).focus({ preventScroll: true });
+  }, ".link.more");
+  return [items.slice(0, most).map(render), items.length > most && more];
+}
+
+/** Flags or a command. No word is broken across lines, and one click selects it all. */
+function code(text) {
+  const words = el("code", text.split(" ").map((word, index) => [index > 0 && " ", el("span", word)]));
+  const copy = () => {
+    getSelection().selectAllChildren(words);
+    navigator.clipboard.writeText(text).catch(() => {});  // where that is refused, it is at least selected
+  };
+  return [words, /--xla|^hlotool /.test(text) && button("Copy", copy, ".copy")];
+}
+
+/** Sentences, in which each run of flags is one piece of code. */
+function prose(text) {
+  const flags = /((?<![\w-])--\w[\w-]*(?:=\S*\w)?(?: --\w[\w-]*(?:=\S*\w)?)*)/;
+  return text.split(flags).map((piece, index) => (index % 2 ? code(piece) : piece));
+}
+
+const painters = new Map();
+
+/** Calls `draw` now, and whenever `element` is shown at a new width or in a new theme. */
+function keepDrawn(element, draw) {
+  let width = 0;
+  const painter = (isForced) => {
+    const isStale = isForced || element.clientWidth !== width;
+    width = element.clientWidth;
+    if (width && isStale) draw(width);
+  };
+  painters.set(element, painter);
+  new ResizeObserver(() => painter(false)).observe(element);
+  painter(true);
+}
+
+const repaint = () => painters.forEach((painter) => painter(true));
 
 /** A colour of the present theme, in a form that a canvas takes. */
 function paint(name) {
@@ -46,7 +101,7 @@ function legend(items) {
 
 /** Shows lines of text beside the pointer, or with none, hides them. */
 function tooltip(event, lines) {
-  const box = section("tooltip");
+  const box = document.getElementById("tooltip");
   box.hidden = !lines;
   if (!lines) return;
   box.replaceChildren(...lines.filter(Boolean).map((line) => el("div", line)));

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from hlotool.analysis.callers import control_callers
-from hlotool.hlo import Instruction, Module
+from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.sources import op_name
+from hlotool.tools.analyze.breakdowns.origins import Origins
 
 PHASES = ("forward", "backward", "recomputation", "other")
 LOOP = "loop"
@@ -21,7 +23,9 @@ _PLUMBING = re.compile(
     r"main|p?jit|cond|branch_\d+_fun|(?:closed|core)_call|checkpoint|remat\d?|rematted_computation"
     r"|shard_map|shmap_body|custom_(?:jvp|vjp|lin)\w*|"
 )
+_USERS_SCOPE = re.compile(r"[\w.*]{1,40}")
 _DEEPEST = 24
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,35 +34,128 @@ class Scope:
     """Named scopes from the outside in, the same in every phase, and last the primitive."""
     phase: str
 
+    @property
+    def brief(self) -> str:
+        """The last two of the user's scopes, such as `mlp/wo`."""
+        own = [part for part in self.path[:-1] if part != LOOP and _USERS_SCOPE.fullmatch(part)]
+        return "/".join(own[-2:])
+
 
 class Scopes:
-    """An op that the compiler made has no name stack, so it takes that of the loop or call around it."""
+    """An op that the compiler made has no name stack, and a kernel may have only the end of one.
+
+    They take what is missing from the loop that they are in, or from the op that they serve.
+    """
 
     def __init__(self, module: Module) -> None:
+        self.origins = Origins(module)
         self._callers = control_callers(module)
-        scheduled = (each for computation in module.control_computations() for each in computation)
-        self._has_gradient = any(each.mentions("transpose(jvp(") for each in scheduled)
+        # XLA joins the stacks of merged ops with semicolons.
+        self._stacks = {
+            each: op_name(each).partition(";")[0] if each.opcode != "parameter" else ""
+            for computation in module.control_computations()
+            for each in computation
+        }
+        self._has_gradient = any("transpose(jvp(" in stack for stack in self._stacks.values())
+        outermost = Counter(found[0] for found in map(_OUTER_JIT.match, self._stacks.values()) if found)
+        self._outer_jit = max(outermost, key=outermost.__getitem__, default="")
+        self._surroundings: dict[Computation, Scope] = {}
+        self._early: dict[Computation, set[Instruction]] = {}
 
     def of(self, instruction: Instruction) -> Scope:
-        stack = self._stack(instruction)
-        if RECOMPUTED in stack or COMPILER_CLONE.search(instruction.name):
-            phase = "recomputation"
-        elif "transpose(" in stack:
-            phase = "backward"
-        else:
-            phase = "forward" if "jvp(" in stack or not self._has_gradient else "other"
-        return Scope(scope_path(stack) or (instruction.opcode,), phase)
+        own = self._stacks.get(instruction, "")
+        path = scope_path(own) or (instruction.opcode,)
+        if not self._is_whole(own):
+            around = self._around(instruction.computation).path
+            served = op_name(self.origins.described(instruction)).partition(";")[0]
+            if not own and self._is_whole(served) and scope_path(served)[: len(around)] == around:
+                around = scope_path(served)[:-1]
+            path = around + path
+        return Scope(path, self.phase(instruction))
 
-    def _stack(self, instruction: Instruction) -> str:
-        # XLA joins the stacks of merged ops with semicolons.
-        if own := op_name(instruction).partition(";")[0]:
-            return own
-        if instruction.computation not in self._callers:
-            return instruction.opcode
-        caller = self._callers[instruction.computation][-1]
-        around = self._stack(caller).rpartition("/")[0]
-        inside = f"{around}/while/body" if caller.opcode == "while" else around
-        return f"{inside}/{instruction.opcode}"
+    def phase(self, instruction: Instruction) -> str:
+        own = self._stacks.get(instruction, "")
+        if COMPILER_CLONE.search(instruction.name):
+            return "recomputation"
+        if instruction.opcode == "custom-call" and own and self._direction(instruction) == "backward":
+            # Some versions of JAX name a custom_vjp's backward kernel after the checkpoint, or leave that out.
+            twins = self._forward_kernels.get(_operand_shapes(instruction), ())
+            is_repeat = twins if RECOMPUTED in own else not self._is_whole(own) and scope_path(own) in twins
+            return "recomputation" if is_repeat else "backward"
+        return "recomputation" if RECOMPUTED in own else self._direction(instruction)
+
+    def _is_whole(self, stack: str) -> bool:
+        return bool(stack) and (stack.startswith(self._outer_jit) or "jvp(" in stack)
+
+    def _direction(self, instruction: Instruction) -> str:
+        if not self._has_gradient:
+            return "forward"
+        own, computation = self._stacks.get(instruction, ""), instruction.computation
+        if stated := _stated(own):
+            return stated
+        if not self._is_whole(own) and (
+            taken := self._around(computation).phase or _stated(op_name(self.origins.described(instruction)))
+        ):
+            return taken
+        return "forward" if instruction in self._before_gradient(computation) else "other"
+
+    def _around(self, computation: Computation) -> Scope:
+        """The scope of a loop's body or a branch, and its phase if it has just one. Loops lose their names."""
+        if computation not in self._surroundings:
+            scope = Scope((), "")
+            if computation in self._callers:
+                caller = self._callers[computation][-1]
+                stacks = [self._stacks[each] for c in caller.callees for each in c]
+                stacks = [stack for stack in stacks if self._is_whole(stack)]
+                outer = self._around(caller.computation)
+                path = outer.path
+                if caller.opcode == "while":
+                    paths = Counter(_up_to_loop(scope_path(stack)) for stack in stacks)
+                    path = next((p for p, _ in paths.most_common() if p), (*path, LOOP))
+                phases = Counter(filter(None, map(_stated, stacks)))
+                phase, count = (phases.most_common(1) or [(outer.phase, 0)])[0]
+                scope = Scope(path, phase if count >= _NEARLY_ALL * phases.total() else "")
+            self._surroundings[computation] = scope
+        return self._surroundings[computation]
+
+    def _before_gradient(self, computation: Computation) -> set[Instruction]:
+        """What the model reads and no gradient leads to: JAX takes masks and tables out of the jvp."""
+        if computation not in self._early:
+            stated = {each: _stated(self._stacks[each]) for each in computation}
+            for each in computation.find(*opcodes.CONTROL_FLOW):
+                stated[each] = stated[each] or self._around(each.callees[-1]).phase
+            late: set[Instruction] = set()
+            needed: set[Instruction] = set()
+            for each in computation:
+                if stated[each] == "backward" or not late.isdisjoint(each.operands):
+                    late.add(each)
+            for each in reversed(computation.instructions):
+                if stated[each] or not needed.isdisjoint(each.users):
+                    needed.add(each)
+            self._early[computation] = needed - late
+        return self._early[computation]
+
+    @cached_property
+    def _forward_kernels(self) -> dict[tuple[str, ...], set[tuple[str, ...]]]:
+        kernels: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
+        for each, stack in self._stacks.items():
+            if each.opcode == "custom-call" and stack and self._direction(each) == "forward":
+                kernels.setdefault(_operand_shapes(each), set()).add(scope_path(stack))
+        return kernels
+
+
+def _stated(stack: str) -> str:
+    return (
+        "backward" if "transpose(" in stack or RECOMPUTED in stack else "forward" if "jvp(" in stack else ""
+    )
+
+
+def _up_to_loop(path: tuple[str, ...]) -> tuple[str, ...]:
+    return path[: len(path) - path[::-1].index(LOOP)] if LOOP in path else ()
+
+
+def _operand_shapes(kernel: Instruction) -> tuple[str, ...]:
+    return tuple(operand.shape.bare for operand in kernel.operands)
 
 
 @lru_cache(maxsize=1 << 14)

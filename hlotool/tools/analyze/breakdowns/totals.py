@@ -1,18 +1,21 @@
-"""The step's time by layer, by source line and by phase. Each adds up to the step."""
+"""The step's time by layer, by phase and by op. Each adds up to the step."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.costmodel.timeline import Timeline
 from hlotool.hlo import Instruction
+from hlotool.hlo.sources import SourceLocation, source_location
 from hlotool.tools.analyze.breakdowns.scopes import PHASES, Scope, Scopes
 
-NO_SOURCE = "no source line"
+_NUMBER = re.compile(r"\d+$")
 _ROUNDING = 1e-9
 _NEARLY_ALL = 0.8
 
@@ -21,6 +24,9 @@ _NEARLY_ALL = 0.8
 class PlacedOp:
     op: OpEstimate
     scope: Scope
+    described: Instruction
+    """What tells its source: itself, or for an op that the compiler added, a neighbour."""
+    source: SourceLocation | None
 
 
 @dataclass(eq=False)
@@ -30,6 +36,8 @@ class Total:
     label: str
     ops: list[PlacedOp]
     children: list[Total] = field(default_factory=list)
+    copies: int = 1
+    """How many numbered layers it stands for."""
 
     @property
     def seconds(self) -> float:
@@ -44,7 +52,7 @@ class Total:
 
     @property
     def repetition(self) -> tuple[int, float]:
-        """How often nearly all of it runs and what one such run takes: for scanned layers, a layer's time."""
+        """How often nearly all of it runs and what one such run takes: for layers, a layer's time."""
         by_runs: dict[int, float] = defaultdict(float)
         for placed in self.ops:
             by_runs[placed.op.runs] += placed.op.step_seconds
@@ -53,35 +61,70 @@ class Total:
             # An op of an inner loop runs a multiple of the outer loop's trips.
             repeated = sum(seconds for count, seconds in by_runs.items() if count % runs == 0)
             if repeated >= _NEARLY_ALL * total:
-                return runs, repeated / runs
+                return runs * self.copies, repeated / (runs * self.copies)
         return 1, total
 
 
-def placed_ops(estimate: Estimate) -> list[PlacedOp]:
+def placed_ops(estimate: Estimate, scopes: Scopes | None = None) -> list[PlacedOp]:
     """All that takes time, so that the parts add up to the step."""
-    scopes = Scopes(estimate.module)
-    return [PlacedOp(op, scopes.of(op.instruction)) for op in (*estimate.ops, *_loop_delays(estimate))]
+    scopes = scopes or Scopes(estimate.module)
+    return [
+        PlacedOp(op, scopes.of(op.instruction), described, source_location(described))
+        for op in (*estimate.ops, *_loop_delays(estimate))
+        for described in [scopes.origins.described(op.instruction)]
+    ]
 
 
 def by_phase(ops: Iterable[PlacedOp]) -> list[Total]:
-    return sorted(_grouped(ops, lambda placed: placed.scope.phase), key=lambda t: PHASES.index(t.label))
+    return sorted(grouped(ops, lambda placed: placed.scope.phase), key=lambda t: PHASES.index(t.label))
 
 
-def by_source(ops: Iterable[PlacedOp]) -> list[Total]:
-    """Labelled with the file's whole path, since two files can share a name."""
-    return _grouped(ops, lambda placed: source_text(placed.op) or NO_SOURCE)
-
-
-def by_layer(ops: Iterable[PlacedOp], depth: int = 0) -> list[Total]:
-    """A tree of named scopes, in which a scope with a single child shares its row."""
-    layers = _grouped(ops, lambda placed: "".join(placed.scope.path[depth : depth + 1]) or "itself")
+def by_layer(ops: Iterable[PlacedOp], depth: int = 0, copies: int = 1) -> list[Total]:
+    """A tree of named scopes. Numbered layers share a row, and so does a scope with its only child."""
+    alike: dict[str, list[Total]] = defaultdict(list)
+    for each in grouped(ops, lambda placed: "".join(placed.scope.path[depth : depth + 1]) or "itself"):
+        alike[_NUMBER.sub("*", each.label)].append(each)
+    layers = []
+    for label, group in alike.items():
+        members = [placed for each in group for placed in each.ops]
+        # Two bare scopes, such as Dense_0 and Dense_1, are more often two jobs than two layers.
+        has_scopes = any(len(placed.scope.path) > depth + 2 for placed in members)
+        is_repeated = len(group) > (1 if has_scopes else 2)
+        layers += [Total(label, members, copies=len(group))] if is_repeated else group
     for layer in layers:
+        layer.copies *= copies
         if any(len(placed.scope.path) > depth + 1 for placed in layer.ops):
-            layer.children = by_layer(layer.ops, depth + 1)
+            layer.children = by_layer(layer.ops, depth + 1, layer.copies)
         if len(layer.children) == 1:
-            layer.label += f" / {layer.children[0].label}"
-            layer.children = layer.children[0].children
-    return layers
+            [only] = layer.children
+            layer.label, layer.children, layer.copies = (
+                f"{layer.label} / {only.label}",
+                only.children,
+                only.copies,
+            )
+    return sorted(layers, key=lambda total: -total.seconds)
+
+
+def repeated_ops(ops: Iterable[PlacedOp]) -> list[Total]:
+    """The same op of each layer together, the costliest first. A label is the scope that they share."""
+    alike: dict[object, list[PlacedOp]] = defaultdict(list)
+    for placed in sorted(ops, key=lambda placed: -placed.op.step_seconds):
+        instruction, cost = placed.op.instruction, placed.op.cost
+        # What is fused around a matmul differs a little from layer to layer.
+        work = cost.matmul_flops or (instruction.opcode, instruction.shape.bare, cost.vector_flops)
+        kind = cost.transfer and cost.transfer.kind
+        alike[placed.source, _unnumbered(placed.scope), work, not cost.core_seconds and kind].append(placed)
+    rows = []
+    for group in alike.values():
+        scope = group[0].scope
+        is_one = all(placed.scope.brief == scope.brief for placed in group)
+        rows.append(Total((scope if is_one else _unnumbered(scope)).brief, group))
+    return sorted(rows, key=lambda total: -total.seconds)
+
+
+@lru_cache(maxsize=1 << 14)
+def _unnumbered(scope: Scope) -> Scope:
+    return Scope(tuple(_NUMBER.sub("*", part) for part in scope.path), scope.phase)
 
 
 def source_text(op: OpEstimate) -> str | None:
@@ -89,7 +132,7 @@ def source_text(op: OpEstimate) -> str | None:
     return f"{source.file}:{source.line}" if source else None
 
 
-def _grouped(ops: Iterable[PlacedOp], label: Callable[[PlacedOp], str]) -> list[Total]:
+def grouped(ops: Iterable[PlacedOp], label: Callable[[PlacedOp], str]) -> list[Total]:
     groups: dict[str, list[PlacedOp]] = defaultdict(list)
     for placed in ops:
         if placed.op.step_seconds:

@@ -1,49 +1,7 @@
-// The timeline: a lane for each resource, with the TensorCore's waits marked.
+// The timeline's lanes, painted for the stretch that is in view.
 
-const RESOURCE_NAMES = {
-  mxu: "matmul-bound", vpu: "vector-bound", hbm: "HBM-bound", wait: "exposed wait",
-  ici: "ICI", dcn: "DCN", sparsecore: "SparseCore", dma: "prefetch", pcie: "PCIe",
-};
 const LANE_GAP = 6;
 const THINNEST_BOX = 3;
-
-function showTimeline() {
-  const lanes = layOutLanes();
-  let picture = null;
-  let chosen = null;
-  const view = new TimeView(d3.max(lanes.values(), (lane) => lane.top + lane.height), "The step's timeline", (context, x) => {
-    picture = new TimelinePicture(lanes, x);
-    picture.draw(context, chosen);
-  });
-  const used = new Set(step.busy.map(([lane, , resource]) => barColour(lane, resource)));
-  const key = legend(Object.entries(RESOURCE_NAMES).filter(([name]) => used.has(name)));
-  section("timeline").append(el("div.toolbar", key, view.buttons()), view.element);
-  view.fit();
-
-  const showAround = (start, seconds, margin) => view.show(start - margin * seconds, start + (1 + margin) * seconds);
-  view.canvas.onpointermove = (event) => {
-    const box = picture.boxAt(event.offsetX, event.offsetY);
-    view.canvas.style.cursor = box ? "pointer" : "";
-    tooltip(event, box && describeBox(box));
-  };
-  view.canvas.onpointerleave = (event) => tooltip(event, null);
-  view.canvas.onclick = (event) => {
-    const box = picture.boxAt(event.offsetX, event.offsetY);
-    if (box?.bar) events.call("choose", null, box.bar.node);
-    else if (box) {
-      const period = box.nest.seconds / box.nest.trips;
-      showAround(box.start + period * Math.floor((view.x.invert(event.offsetX) - box.start) / period), period, 0.03);
-    }
-  };
-  events.on("redraw.timeline", () => view.fit());
-  events.on("choose.timeline", (node) => { chosen = node; view.render(); });
-  events.on("locate.timeline", (node) => {
-    const run = firstRun(node);
-    if (run) showAround(run.start, run.seconds, 2);
-    section("timeline").scrollIntoView();
-  });
-  return view;
-}
 
 const barColour = (lane, resource) => (lane === "wait" ? "wait" : resource);
 
@@ -53,7 +11,7 @@ function layOutLanes() {
   for (const [name, title] of Object.entries(data.laneTitles)) {
     const rows = step.rows[name] || Number(name === "tensorcore" || name === "wait");
     if (!rows) continue;
-    const rowHeight = name === "tensorcore" ? 44 : Math.min(22, (name === "control" ? 110 : 66) / rows);
+    const rowHeight = name === "tensorcore" ? 56 : Math.min(24, 120 / rows);
     lanes.set(name, { title, top, rowHeight, height: rows * rowHeight });
     top += rows * rowHeight + LANE_GAP;
   }
@@ -112,7 +70,7 @@ class TimelinePicture {
     return this.boxes.find((box) => x >= box.from && x <= box.from + box.width && y >= box.top && y < box.top + box.height);
   }
 
-  draw(context, chosen) {
+  draw(context) {
     const paints = Object.fromEntries([...Object.keys(RESOURCE_NAMES), "control", "band", "text"].map((name) => [name, paint(name)]));
     for (const { title, top, height } of this.lanes.values()) {
       context.fillStyle = paints.band;
@@ -121,7 +79,20 @@ class TimelinePicture {
       context.fillText(title, 0, top + height / 2);
     }
     for (const strip of this.coverage.values()) this.drawCoverage(context, strip, paints);
-    for (const box of this.boxes) this.drawBox(context, box, paints, chosen);
+    for (const box of this.boxes) this.drawBox(context, box, paints);
+  }
+
+  /** A frame down all the lanes, which shows however thin the run is. */
+  mark(context, run, height) {
+    const from = Math.max(this.x(run.start), this.left - 2);
+    const to = Math.min(this.x(run.start + run.seconds), this.right + 2);
+    if (to < this.left || from > this.right) return;
+    context.strokeStyle = context.fillStyle = paint("text");
+    context.lineWidth = 1.5;
+    context.strokeRect(from, 1, to - from, height - 2);
+    context.globalAlpha = 0.08;
+    context.fillRect(from, 1, to - from, height - 2);
+    context.globalAlpha = 1;
   }
 
   drawCoverage(context, { lane, row, colours }, paints) {
@@ -139,7 +110,7 @@ class TimelinePicture {
     }
   }
 
-  drawBox(context, box, paints, chosen) {
+  drawBox(context, box, paints) {
     const { from, top, width } = box;
     const height = box.height - (box.height > 6 && box.bar?.lane !== "tensorcore" ? 1 : 0);
     context.fillStyle = paints[box.colour];
@@ -150,11 +121,6 @@ class TimelinePicture {
       context.fillRect(from, core.top, width - 0.6, top - core.top);
       context.globalAlpha = 1;
     }
-    if (box.bar && box.bar.node === chosen) {
-      context.strokeStyle = paints.text;
-      context.lineWidth = 2;
-      context.strokeRect(from + 1, top + 1, width - 2.6, height - 2);
-    }
     const room = Math.floor((width - 5) / 6.6);
     const label = box.brief && room < box.label.length ? (room >= box.brief.length ? box.brief : "") : room > 5 ? clipped(box.label, room) : "";
     if (label && height >= 12) {
@@ -162,30 +128,4 @@ class TimelinePicture {
       context.fillText(label, from + 3, top + height / 2 + 0.5, width - 5);
     }
   }
-}
-
-function describeBox({ bar, nest, label, start, seconds }) {
-  const when = `${secondsText(seconds)}, from ${secondsText(start)}`;
-  if (nest) return [label, when, nest.trips > 1 && `${secondsText(nest.seconds / nest.trips)} a trip`];
-  const op = bar.node.op;
-  return [
-    bar.lane === "wait" ? `Waiting for ${label}` : label,
-    when,
-    `${op.transfer?.[0] ?? bar.node.opcode}, ${RESOURCE_NAMES[bar.resource]}, ${op.phase}`,
-    clipped(bareShape(bar.node.shape), 100),
-    fileAndLine(op.source),
-  ];
-}
-
-/** When an instruction first runs, or null. */
-function firstRun(node, sheet = step, seen = new Set()) {
-  if (seen.has(sheet)) return null;
-  seen.add(sheet);
-  const own = sheet.bars.find((bar) => bar.node === node) ?? sheet.nests.findLast((nest) => nest.node === node);
-  if (own) return own;
-  for (const nest of sheet.nests) {
-    const inner = firstRun(node, nest.body, seen);
-    if (inner) return { start: nest.start + inner.start, seconds: inner.seconds };
-  }
-  return null;
 }

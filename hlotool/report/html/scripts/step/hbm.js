@@ -1,30 +1,17 @@
-// HBM in use over the step, and the buffers that are alive at the peak.
+// HBM in use over the step.
 
-const MEMORY_HEIGHT = 190;
-
-function showMemory() {
+function addHbmCurve(parent, height) {
   let columns = [];
-  const view = new TimeView(MEMORY_HEIGHT, "HBM in use over the step", (context, x) => {
+  const curve = new TimeView(height, "HBM in use over the step", (context, x) => {
     columns = mostBytesByColumn(x);
-    drawMemory(context, x, columns);
+    drawHbm(context, x, columns, height);
   });
-  view.canvas.onpointermove = (event) => {
-    const bytes = columns[Math.floor(event.offsetX)];
-    tooltip(event, bytes ? [bytesText(bytes), `at ${secondsText(view.x.invert(event.offsetX))}`] : null);
-  };
-  view.canvas.onpointerleave = (event) => tooltip(event, null);
-  const kinds = data.memory.kinds.filter(([, bytes]) => bytes);
-  const peak = nodes[data.memory.peakNode];
-  section("memory").append(
-    el("div.toolbar", legend([["hbm", "in use"], ["text", "the peak", `${bytesText(summary.peakBytes)} of ${bytesText(summary.capacity)}`]]), view.buttons()),
-    view.element,
-    el("h3", `At the peak: ${bytesText(summary.peakBytes)}`, peak && [", during ", opLink(peak)]),
-    stackedBar(kinds),
-    legend(kinds.map(([kind, bytes]) => [kind, kind, bytesText(bytes)])),
-    bufferTable().element,
-  );
-  view.fit();
-  events.on("redraw.memory", () => view.fit());
+  parent.append(curve.element);
+  curve.start(({ offsetX }) => {
+    const bytes = columns[Math.floor(offsetX)];
+    return bytes && [`${bytesText(bytes)} of HBM in use`, `at ${secondsText(curve.x.invert(offsetX))}`];
+  });
+  return curve;
 }
 
 function mostBytesByColumn(x) {
@@ -52,24 +39,27 @@ function mostBytesByColumn(x) {
   return columns;
 }
 
-function drawMemory(context, x, columns) {
+function drawHbm(context, x, columns, height) {
   const [left, right] = x.range();
   // The capacity is drawn only where that leaves the curve tall enough to read.
   const showsCapacity = summary.capacity < 2.5 * summary.peakBytes;
-  const top = 1.12 * Math.max(summary.peakBytes, showsCapacity ? summary.capacity : 1);
+  const top = 1.18 * Math.max(summary.peakBytes, showsCapacity ? summary.capacity : 1);
   const [size, unit] = unitFor(top, BYTE_UNITS) ?? [1, "B"];
-  const y = d3.scaleLinear([0, top], [MEMORY_HEIGHT, 0]);
+  const y = d3.scaleLinear([0, top], [height, 0]);
   const rule = (bytes, name) => {
     context.fillStyle = paint(name);
     context.fillRect(left, Math.round(y(bytes)), right - left, 1);
   };
+  context.textAlign = "left";
+  context.fillStyle = paint("text");
+  context.fillText("HBM", 0, height / 2);
   context.textAlign = "right";
-  for (const tick of d3.ticks(0, top / size / 1.1, 4).slice(1)) {
+  for (const tick of d3.ticks(0, top / size / 1.1, height / 50).slice(1)) {
     rule(tick * size, "line");
     context.fillStyle = paint("muted");
     context.fillText(`${tick} ${unit}`, left - 8, y(tick * size));
   }
-  const outline = d3.area().x((column) => column).y0(MEMORY_HEIGHT).y1((column) => y(columns[column])).context(context);
+  const outline = d3.area().x((column) => column).y0(height).y1((column) => y(columns[column])).context(context);
   context.fillStyle = context.strokeStyle = paint("hbm");
   context.globalAlpha = 0.3;
   context.beginPath();
@@ -90,18 +80,4 @@ function drawMemory(context, x, columns) {
     context.arc(peakColumn, y(summary.peakBytes), 3.5, 0, 2 * Math.PI);
     context.fill();
   }
-}
-
-function bufferTable() {
-  const buffers = data.memory.buffers.map(([index, name, opName, shape, kind, bytes, padding]) => (
-    { node: nodes[index], name: texts[name], opName: texts[opName], shape: texts[shape], kind, bytes, padding }
-  ));
-  return new Table([
-    { title: "Buffer", width: 270, key: (b) => b.name, hover: (b) => b.name, cell: (b) => (b.node ? opLink(b.node, 33) : el("span.code", b.name)) },
-    numberColumn("Size", (b) => b.bytes, bytesText),
-    numberColumn("Padding", (b) => b.padding, bytesText),
-    { title: "Kind", width: 110, key: (b) => b.kind, cell: (b) => [swatch(b.kind), b.kind] },
-    { title: "Shape", width: 230, cell: (b) => el("span.code", b.shape) },
-    { title: "Name in JAX", hover: (b) => b.opName, cell: (b) => el("span.muted", b.opName.split("/").slice(-3).join("/")) },
-  ], buffers, { pageSize: 8, sortBy: "Size" });
 }

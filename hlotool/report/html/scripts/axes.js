@@ -1,0 +1,20 @@
+// The grid of a chart whose axes are both logarithmic.
+
+/** Powers of ten while several are in view, and then finer. */
+function logTicks(scale) {
+  const leading = (digits) => scale.ticks(100).filter((tick) => digits.includes(tick.toExponential(0)[0]));
+  const [low, high] = scale.domain();
+  return high / low > 300 ? leading("1") : high / low > 8 ? leading("125") : d3.ticks(low, high, 5);
+}
+
+/** Clears the chart. Each axis is [scale, format, optional title]. */
+function drawAxes(svg, [x, xFormat, xTitle], [y, yFormat, yTitle]) {
+  const [[left, right], [bottom, top]] = [x.range(), y.range()];
+  svg.selectChildren().remove();
+  svg.append("g").attr("transform", `translate(0,${bottom})`)
+    .call(d3.axisBottom(x).tickValues(logTicks(x)).tickFormat((tick) => xFormat(tick)).tickSize(top - bottom).tickPadding(8));
+  svg.append("g").attr("transform", `translate(${left},0)`)
+    .call(d3.axisLeft(y).tickValues(logTicks(y)).tickFormat((tick) => yFormat(tick)).tickSize(left - right).tickPadding(8));
+  svg.append("text").attr("x", (left + right) / 2).attr("y", bottom + 38).attr("text-anchor", "middle").text(xTitle);
+  svg.append("text").attr("transform", `translate(12,${(top + bottom) / 2}) rotate(-90)`).attr("text-anchor", "middle").text(yTitle);
+}
