@@ -2,8 +2,9 @@
 
     python benchmarks/page.py DATA [--only REGEX] [--runs N]
 
-DATA holds steps/NAME/{module.hlo.xz,case.json}. A page is usable once its overview is painted. After that each other
-view is opened, and the slowest is given. CPU time is that of the page's main thread; each figure is the best run's.
+DATA holds steps/NAME/{module.hlo.xz,case.json}. A page is usable once its overview is painted.
+Then each other view is opened, and the slowest is given. CPU time is that of the page's main thread.
+Each figure is the best run's.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What the scripts of an estimate's page read. scripts/step/data.js unpacks it.
 
-Instructions are known by their index in `nodes`, and what repeats by its index in `texts`, `stacks` or `lines`.
+Instructions are known by their index in `nodes`, and what repeats by that in `texts`, `stacks` or `lines`.
 """
 
 from __future__ import annotations

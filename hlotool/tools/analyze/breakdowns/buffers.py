@@ -46,5 +46,6 @@ def placed_buffers(estimate: Estimate, origins: Origins) -> list[list[PlacedBuff
 
 def _value(buffer: LiveBuffer) -> Value:
     instruction = buffer.instruction
-    is_result = instruction.shape.is_tuple and not instruction.opcode.endswith("-start")
+    element = instruction.shape.elements[buffer.index : buffer.index + 1]
+    is_result = [each.bare for each in element] == [buffer.shape.bare] and "-start" not in instruction.opcode
     return Value(instruction, (buffer.index,) if is_result else ())

@@ -50,7 +50,7 @@ def by_line(ops: Iterable[PlacedOp], buffers: Iterable[PlacedBuffer] = ()) -> Li
 
 
 def read_sources(lines: Lines, folders: Sequence[Path]) -> dict[str, list[str]]:
-    """The costliest files first, up to a limit. A dump's paths are untrusted: only folders' .py files open."""
+    """The costliest files, up to a limit. A dump's paths are untrusted: it reads only folders' .py files."""
     files: dict[str, dict[int, Line]] = defaultdict(dict)
     for (file, number), line in sorted(lines.items(), key=lambda item: -item[1].with_calls.seconds):
         files[file][number] = line

@@ -17,7 +17,8 @@ from hlotool.tools.analyze.breakdowns.totals import PlacedOp, Total, grouped
 UNNAMED = "not named"
 # The first that matches wins: an expert's MLP is in the experts, and rotary embedding is attention.
 _WORDS = {
-    "attention": r"attention|attn|mha|mla|splash|flash|rotary|rope|qkv|query|w ?[qkv]|[qkv] proj|(?:key|value)$",
+    "attention": r"attention|attn|mha|mla|splash|flash|rotary|rope"
+    r"|qkv|query|w ?[qkv]|[qkv] proj|(?:key|value)$",
     "experts": r"moe|experts?|router|routed|t?gmm|megablox|ragged",
     "MLP": r"mlp|ffn|ffw|feed ?forward|(?:up|down|gate) proj|w (?:up|down|gate|in)|(?:up|down)$",
     "output and loss": r"logits?|(?:lm|output) head|unembed\w*|loss|cross entropy|xent",

@@ -78,7 +78,7 @@ class Scopes:
         if COMPILER_CLONE.search(instruction.name):
             return "recomputation"
         if instruction.opcode == "custom-call" and own and self._direction(instruction) == "backward":
-            # Some versions of JAX name a custom_vjp's backward kernel after the checkpoint, or leave that out.
+            # JAX may name a backward kernel after the checkpoint, or leave that out of a repeated one.
             twins = self._forward_kernels.get(_operand_shapes(instruction), ())
             is_repeat = twins if RECOMPUTED in own else not self._is_whole(own) and scope_path(own) in twins
             return "recomputation" if is_repeat else "backward"
@@ -100,7 +100,7 @@ class Scopes:
         return "forward" if instruction in self._before_gradient(computation) else "other"
 
     def _around(self, computation: Computation) -> Scope:
-        """The scope of a loop's body or a branch, and its phase if it has just one. Loops lose their names."""
+        """The scope of a loop or a branch, and its phase if it has just one. Loops lose their names."""
         if computation not in self._surroundings:
             scope = Scope((), "")
             if computation in self._callers:
