@@ -308,7 +308,7 @@ def test_and_more_shows_the_rest_and_a_thin_bar_has_a_tip(show, sample, step):
     reads.locator(".more").click()
     assert reads.locator(".op-link").count() == 3 + more
     # In the whole step, no op of a layer is three pixels wide.
-    page.locator("#timeline canvas").first.hover(position={"x": 200, "y": 80})
+    page.locator("#timeline canvas").first.hover(position={"x": 200, "y": 110})
     assert re.search(r"this run.*trip \d+ of 16", page.text_content("#tooltip"))
 
 

@@ -2,9 +2,10 @@
 
 /** Powers of ten while several are in view, and then finer. */
 function logTicks(scale) {
-  const leading = (digits) => scale.ticks(100).filter((tick) => digits.includes(tick.toExponential(0)[0]));
   const [low, high] = scale.domain();
-  return high / low > 300 ? leading("1") : high / low > 8 ? leading("125") : d3.ticks(low, high, 5);
+  if (high / low < 8) return d3.ticks(low, high, 5);
+  const powers = d3.range(Math.floor(Math.log10(low)), Math.log10(high));
+  return d3.cross(powers, high / low > 300 ? [1] : [1, 2, 5], (power, digit) => Number(`${digit}e${power}`)).filter((tick) => tick >= low && tick <= high);
 }
 
 /** Clears the chart. Each axis is [scale, format, optional title]. */

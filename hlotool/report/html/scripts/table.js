@@ -2,7 +2,7 @@
 
 /**
  * A column has a `title` and a `cell(row)`, and optionally a sort `key(row)`, a `hint`, and the flags `number`,
- * `bar` and `optional` (left out where room is short). A row may have `children`, which show while it `isOpen`.
+ * `bar`, `wide` and `optional` (left out where room is short). A row may have `children`, which show while it `isOpen`.
  */
 class Table {
   constructor(columns, rows, { pageSize = 25, sortBy = null } = {}) {
@@ -79,7 +79,7 @@ class Table {
   }
 }
 
-const cellClasses = (column) => ["number", "bar", "optional"].map((flag) => (column[flag] ? `.${flag}` : "")).join("");
+const cellClasses = (column) => ["number", "bar", "wide", "optional"].map((flag) => (column[flag] ? `.${flag}` : "")).join("");
 
 /** A sortable column of figures, blank where there is none. */
 function numberColumn(title, key, format, more = {}) {

@@ -12,7 +12,7 @@ addView("changes", "Changes", (view) => {
   const folded = (list) => d3.groups(list, (each) => [each.title, each.source, each.details].join()).map(([, alike]) => foldedRow(alike, ["before", "after", "delta"]));
   const names = (side, index) => [index > 0 && "\u2192", firstFew(side, 2, (name) => el("span.code", name))];
   const table = new Table([
-    { title: "What", key: (row) => row.title, cell: (row) => [row.title, timesBadge(row), el("div.muted", row.details.join("; "))] },
+    { title: "What", wide: true, key: (row) => row.title, cell: (row) => [row.title, timesBadge(row), el("div.muted", row.details.join("; "))] },
     { title: "Source", key: (row) => row.source ?? "", cell: (row) => el("span.code.whole", { title: row.source ?? "" }, fileAndLine(row.source ?? "")) },
     { title: "Ops", optional: true, cell: (row) => !row.children && el("div.links.muted", row.names.map(names)) },
     ...deltaColumns(folded(changes)),

@@ -26,6 +26,7 @@ addView("overview", "Overview", (view) => {
     const share = delta && before[key] ? `, ${signed(delta / before[key], percentText)}` : "";
     return figureCard(title, delta ? signed(delta, format) : "no change", `${format(before[key])} \u2192 ${format(after[key])}${share}`, toneOf(delta));
   };
+  const doubt = Math.abs(data.delta_seconds) <= data.delta_error_seconds ? ": only a run can tell the two apart" : "";
   const sides = [["Before", before], ["After", after]];
   const longer = Math.max(before.seconds, after.seconds) || 1;
   const misfits = sides.filter(([, side]) => side.fit === "doesn't fit").map(([name, side]) => `${name}, it does not fit in ${bytesText(side.capacity)}.`);
@@ -39,6 +40,7 @@ addView("overview", "Overview", (view) => {
       total("Step time", "seconds", secondsText), total("Exposed collectives", "exposedSeconds", secondsText),
       total("Peak HBM", "peakBytes", bytesText), total("HBM traffic", "hbmBytes", bytesText), total("Matmul work", "matmulFlops", flopsText)),
     el("section",
+      deltaOf(before.seconds, after.seconds) && el("p.hint", `The change in time may be off by ${secondsText(data.delta_error_seconds)}${doubt}.`),
       factList(sides.map(([name, side]) => [`${name}, ${secondsText(side.seconds)}`, stackedBar(d3.sort(side.breakdown, ([place]) => place), side.seconds / longer)])),
       legend([...new Set([...before.breakdown, ...after.breakdown].map(([name]) => name))].map((name) => [name, data.places[name]])),
       misfits.map((text) => el("p.bad", text)),

@@ -51,7 +51,7 @@ function drawNode(group, { node, width, height }, isChosen) {
   group.append("title").text(`${node.name}\n${node.shape}`);
   group.append("rect").attr("x", -width / 2).attr("y", -height / 2).attr("width", width).attr("height", height).attr("rx", 6)
     .style("stroke", colour(node.op?.resource ?? "line"));
-  const words = [node.name, bareShape(node.shape), node.op ? `${clipped(node.op.kind, 14)}, ${secondsText(node.op.seconds)}` : node.opcode];
+  const words = [node.name, bareShape(node.shape), node.op ? `${clipped(node.op.kind, 13)}, ${secondsText(node.op.seconds)}` : node.opcode];
   group.selectAll("text").data(words).join("text")
-    .attr("y", (word, index) => 14 * index - 10).classed("name", (word, index) => !index).text((word, index) => clipped(word, index ? 23 : 19));
+    .attr("y", (word, index) => 14 * index - 10).classed("name", (word, index) => !index).text((word, index) => clipped(word, index ? 22 : 19));
 }

@@ -4,7 +4,7 @@ addView("ops", "Ops", (view) => {
   const { bandwidth, ceilings } = data.roofline;
   const ofPeak = (title, amount, peak, hint) => numberColumn(title, (op) => op[amount] / (op.seconds * peak || Infinity), percentText, { hint, optional: true });
   const table = new Table([
-    { title: "Op", key: (op) => op.node.name, cell: (op) => [opLink(op.node), timesBadge(op), el("div.muted", [op.kind, op.phase].filter(Boolean).join(", "))] },
+    { title: "Op", wide: true, key: (op) => op.node.name, cell: (op) => [opLink(op.node), timesBadge(op), el("div.muted", [op.kind, op.phase].filter(Boolean).join(", "))] },
     { title: "Source", key: (op) => lineText(op.node.stack[0]) + op.scope, cell: (op) => [lineLink(op.node.stack[0]), el("div.muted", op.scope)] },
     numberColumn("Per step", (op) => op.stepSeconds, secondsText, { hint: "Its time on the TensorCore and any wait for it, over all runs" }),
     numberColumn("Share", (op) => op.stepSeconds, shareText),

@@ -8,14 +8,29 @@ const barColour = (lane, resource) => (lane === "wait" ? "wait" : resource);
 function layOutLanes() {
   const lanes = new Map();
   let top = 0;
-  for (const [name, title] of Object.entries(data.laneTitles)) {
-    const rows = step.rows[name] || Number(name === "tensorcore" || name === "wait");
+  const [control, ...others] = Object.entries(data.laneTitles);
+  for (const [name, title] of [control, ["scope", "Scope or line"], ...others]) {
+    const rows = step.rows[name] || Number(["scope", "tensorcore", "wait"].includes(name));
     if (!rows) continue;
     const rowHeight = name === "tensorcore" ? 56 : Math.min(24, 120 / rows);
     lanes.set(name, { title, top, rowHeight, height: rows * rowHeight });
     top += rows * rowHeight + LANE_GAP;
   }
   return lanes;
+}
+
+/** The stretches for which the TensorCore stays in one of the user's scopes or, without those, on one line. */
+function scopeSpans(sheet) {
+  if (sheet.scopeSpans) return sheet.scopeSpans;
+  const spans = [];
+  for (const { lane, node, start, seconds } of sheet.bars) {
+    const label = node.op?.scope || lineText(node.stack[0]);
+    if (!label || (lane !== "tensorcore" && lane !== "wait")) continue;
+    const last = spans.at(-1);
+    if (last?.label === label && start - last.start < 1.01 * last.seconds) last.seconds = start + seconds - last.start;
+    else spans.push({ label, start, seconds });
+  }
+  return (sheet.scopeSpans = spans);
 }
 
 /** What is in view: boxes for the wide, and for the thin, how much of each pixel column each colour covers. */
@@ -26,6 +41,10 @@ class TimelinePicture {
     walkSheets(x, {
       sheet: (sheet, start, rows) => {
         for (const bar of sheet.bars) this.addBar(bar, start + bar.start, rows[bar.lane] + bar.row);
+        for (const { label, ...span } of scopeSpans(sheet)) {
+          const isWide = x(span.seconds) - x(0) >= THINNEST_BOX;
+          if (isWide) this.addBox("scope", 0, start + span.start, span.seconds, { label, colour: "control" });
+        }
       },
       trips: (nest, trip, count, start, rows) => {
         const seconds = (nest.seconds * count) / nest.trips;

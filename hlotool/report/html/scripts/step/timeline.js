@@ -15,7 +15,7 @@ addView("timeline", "Timeline", (view) => {
   const used = new Set(step.busy.map(([lane, , resource]) => barColour(lane, resource)));
   const hint = [
     keyHint(["W", "S"], "or Ctrl + scroll: zoom"), keyHint(["A", "D"], "or drag: pan"), keyHint(["\u2190", "\u2192"], "previous, next op"),
-    keyHint(["F"], "fit the op"), keyHint(["0"], "whole step"), "Click an op for details, or a trip to zoom to it.",
+    keyHint(["F"], "fit the op"), keyHint(["0"], "whole step"), "Click an op for details, or a trip or a scope to zoom to it.",
   ];
   view.element.append(card("Timeline", hint,
     el("div.toolbar", legend(Object.entries(RESOURCE_NAMES).filter(([name]) => used.has(name))), TimeView.buttons()),
@@ -24,17 +24,17 @@ addView("timeline", "Timeline", (view) => {
 
   const under = ({ offsetX, offsetY }) => {
     const box = picture.boxAt(offsetX, offsetY);
-    return box?.nest ? box : offsetX >= GUTTER && runAt(lanes, timeline.x, offsetX, offsetY);
+    return box && !box.bar ? box : offsetX >= GUTTER && runAt(lanes, timeline.x, offsetX, offsetY);
   };
   timeline.start((event) => {
     const found = under(event);
     timeline.canvas.style.cursor = found ? "pointer" : "";
-    return found && (found.nest ? describeTrips(found) : describeRun(found));
+    return found && (found.bar ? describeRun(found) : describeStretch(found));
   });
   timeline.canvas.onclick = (event) => {
     const found = under(event);
-    if (found?.nest) store.go({ t: stretchAround(tripNear(found.nest, found.start, timeline.x.invert(event.offsetX)), 0.03) });
-    else if (found) store.go({ op: found.bar.node.name, at: middle(found) });
+    if (found?.bar) store.go({ op: found.bar.node.name, at: middle(found) });
+    else if (found) store.go({ t: stretchAround(found.nest ? tripNear(found.nest, found.start, timeline.x.invert(event.offsetX)) : found, 0.03) });
   };
   view.keys = { ...timeline.keys(), f: showInTimeline, arrowleft: () => chooseNext(-1), arrowright: () => chooseNext(1) };
 });
@@ -68,8 +68,8 @@ function chooseNext(direction) {
   store.amend({ op: next.bar.node.name, at, t: at > start && at < end ? store.state.t : stretch(at - (end - start) / 2, at + (end - start) / 2) });
 }
 
-function describeTrips({ nest, label, start, seconds }) {
-  return [label, `${secondsText(seconds)}, from ${secondsText(start)}`, nest.trips > 1 && `${secondsText(nest.seconds / nest.trips)} a trip`];
+function describeStretch({ nest, label, start, seconds }) {
+  return [label, `${secondsText(seconds)}, from ${secondsText(start)}`, nest?.trips > 1 && `${secondsText(nest.seconds / nest.trips)} a trip`];
 }
 
 function describeRun(run) {
