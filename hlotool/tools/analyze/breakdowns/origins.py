@@ -36,13 +36,18 @@ class Origins:
 
     def maker(self, value: Value) -> Instruction:
         """What computed a buffer's contents, before any copy, and before a loop stacked or carried them."""
+        if value.instruction.opcode == "while":
+            value = Value(value.instruction.callee("body").root, value.path)
         makers = (each.instruction for each in _walk(value, self._contents_or_terms))
         made = [each for each in makers if _computes(each) and self._tells(each)]
         return min(made, key=_is_librarys_sum, default=None) or self._nearest(value) or value.instruction
 
     def argument(self, value: Value) -> str:
         """JAX's name for the argument that this is, or is a copy, a slice or a gathered form of."""
-        return next(filter(None, map(self._arguments.get, _walk(value, self._contents))), "")
+        forms = list(_walk(value, self._contents))
+        if any(_computes(each.instruction) for each in forms):
+            return ""
+        return next(filter(None, map(self._arguments.get, forms)), "")
 
     @cached_property
     def _arguments(self) -> dict[Value, str]:
@@ -110,7 +115,8 @@ def _is_librarys_sum(instruction: Instruction) -> bool:
 def _computes(instruction: Instruction) -> bool:
     opcode = opcodes.synchronous(instruction.opcode)
     if opcode == "custom-call":  # the compiler's own only allocate, or start and finish transfers
-        return instruction.string("custom_call_target") == "tpu_custom_call" or "/" in op_name(instruction)
+        is_users = instruction.operands and "/" in op_name(instruction)
+        return bool(is_users) or instruction.string("custom_call_target") == "tpu_custom_call"
     wraps = opcode in opcodes.WRAPS or opcode == "async"
     return not (wraps or opcode in _PASSES_ON or opcode in _HOLDS_OTHERS or opcode == "constant")
 
