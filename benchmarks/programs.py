@@ -85,6 +85,25 @@ def _summary_row(label, outcomes):
     )
 
 
+def print_cases(outcomes, ops=0):
+    """Returns them, as a list."""
+    print(f"{'case':34} {'family':17} grade estimate, us measured, us   error  width  range")
+    printed = []
+    for outcome in outcomes:
+        print(_case_row(outcome), *_op_rows(outcome.estimate, ops), sep="\n", flush=True)
+        printed.append(outcome)
+    return printed
+
+
+def print_summary(outcomes):
+    graded, families = [outcome for outcome in outcomes if outcome.case["grade"] != "C"], {}
+    for outcome in graded:
+        families.setdefault(outcome.case["family"], []).append(outcome)
+    if graded:
+        print(f"\n{'grades A and B':17} cases  median   worst  over 2x  in range  width")
+        print(*(_summary_row(*family) for family in (families | {"all": graded}).items()), sep="\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path, help="the folder that holds data/")
@@ -96,17 +115,7 @@ def main():
     if not (cases := read_cases(arguments.shared, arguments.only)):
         parser.error(f"no case matches {arguments.only}")
 
-    print(f"{'case':34} {'family':17} grade estimate, us measured, us   error  width  range")
-    families = {}
-    for case in cases:
-        outcome = run(arguments.shared, case)
-        print(_case_row(outcome), *_op_rows(outcome.estimate, arguments.ops), sep="\n", flush=True)
-        if case["grade"] != "C":
-            families.setdefault(case["family"], []).append(outcome)
-    if families:
-        print(f"\n{'grades A and B':17} cases  median   worst  over 2x  in range  width")
-        families["all"] = [outcome for outcomes in families.values() for outcome in outcomes]
-        print(*(_summary_row(family, outcomes) for family, outcomes in families.items()), sep="\n")
+    print_summary(print_cases((run(arguments.shared, case) for case in cases), arguments.ops))
 
 
 if __name__ == "__main__":
