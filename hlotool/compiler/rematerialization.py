@@ -1,7 +1,7 @@
 """Computes values a second time, instead of keeping them, where the step wouldn't fit otherwise.
 
-Where memory is over the limit, it drops the arrays that free most for the fewest instructions repeated,
-whatever those cost, and makes each again just before its next reader.
+Where memory is over the limit, it drops the arrays that free most for the least time, and makes each again
+just before its next reader. XLA doesn't weigh the time, but a guess at its choice shouldn't be the dearest.
 
 Evidence: `hlo_rematerialization.cc`, and the defaults of its flags. The compiled steps that have `.remat`
 instructions end at 95 to 96% of usable HBM, and none below that has any.
@@ -16,7 +16,9 @@ from hlotool.analysis.effects import Effects, main_computations
 from hlotool.costmodel.memory import peak_memory
 from hlotool.costmodel.memory.allocation import Allocator
 from hlotool.costmodel.memory.liveness import Value, leaves
+from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Builder, Computation, Instruction, Module, opcodes
+from hlotool.machine.machine import Machine
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.copies import EXCERPT, renew_channel
 from hlotool.units import brief_bytes
@@ -24,15 +26,18 @@ from hlotool.units import brief_bytes
 _LEAST_BYTES = 10 << 20
 _LONGEST_CHAIN = 8  # instructions repeated for one array
 _MOST_ROUNDS = 8
-_VIEWS = frozenset({"bitcast", "get-tuple-element"})
+_VIEWS = frozenset({"all-gather-done", "bitcast", "get-tuple-element"})
 _NEVER_REPEATED = (
     opcodes.FREE | opcodes.CONTROL_FLOW | opcodes.RANDOM | (opcodes.COLLECTIVE - {"all-gather"})
 ) | {"copy", "custom-call"}
 
 
+def limit_of(machine: Machine) -> int:
+    return int(machine.usable_hbm_bytes * machine.switches.rematerialization_memory_share)
+
+
 def run(module: Module, context: PassContext) -> list[str]:
-    machine = context.machine
-    limit = int(machine.usable_hbm_bytes * machine.switches.rematerialization_memory_share)
+    machine, limit = context.machine, limit_of(context.machine)
     first = memory = peak_memory(module)
     if EXCERPT in module.hints or memory.peak_bytes - memory.bytes_of("temporary") > machine.usable_hbm_bytes:
         return []
@@ -42,7 +47,7 @@ def run(module: Module, context: PassContext) -> list[str]:
         for computation in reversed(main_computations(module)):
             if max(in_use := memory.profile[computation]) <= limit:
                 continue
-            if count := _Rematerializer(computation, list(in_use)).run(limit):
+            if count := _Rematerializer(computation, list(in_use), context.cost).run(limit):
                 repeated += count
                 memory = peak_memory(module)
         if repeated == before:
@@ -71,7 +76,8 @@ class _Recipe:
 class _Rematerializer:
     """One round in one computation. Places are those of the order that it began with."""
 
-    def __init__(self, computation: Computation, in_use: list[int]) -> None:
+    def __init__(self, computation: Computation, in_use: list[int], cost: CostModel) -> None:
+        self._cost = cost
         self._computation = computation
         self._in_use = in_use
         self._order = computation.instructions
@@ -95,16 +101,21 @@ class _Rematerializer:
             peak = in_use.index(max(in_use))
             found = (self._recipe(v, peak) for v in self._large if v.start < peak < v.end)
             before = len(chosen)
-            for recipe in sorted(filter(None, found), key=lambda r: (len(r.steps), -r.saving, -r.due)):
+            for recipe in sorted(filter(None, found), key=self._price):
                 is_possible = recipe.value not in self._needed and self._dropped.isdisjoint(recipe.sources)
                 if in_use[peak] > limit and is_possible:
                     self._account_for(recipe)
                     chosen.append(recipe)
             if len(chosen) == before:
                 break
+        clones: dict[int, dict[Instruction, Instruction]] = {}  # what comes back together shares its steps
         for recipe in chosen:
-            self._apply(recipe)
-        return sum(len(recipe.steps) for recipe in chosen)
+            self._apply(recipe, clones.setdefault(recipe.due, {}))
+        return sum(old.opcode not in _VIEWS for made in clones.values() for old in made)
+
+    def _price(self, recipe: _Recipe) -> tuple[float, int]:
+        seconds = sum(self._cost.op(step).seconds for step in recipe.steps)
+        return seconds / recipe.saving, -recipe.due
 
     def _recipe(self, value: Value, peak: int) -> _Recipe | None:
         """The one that saves memory at the peak with fewest steps."""
@@ -129,7 +140,10 @@ class _Rematerializer:
             steps.append(largest)
 
     def _may_repeat(self, instruction: Instruction) -> bool:
-        if instruction.opcode in _NEVER_REPEATED or instruction.opcode.endswith(("-start", "-done")):
+        opcode = instruction.opcode
+        if opcode in _NEVER_REPEATED or (
+            opcode.endswith(("-start", "-done")) and opcode != "all-gather-start"
+        ):
             return False
         return not self._effects.of(instruction) and not written_operands(instruction)
 
@@ -144,9 +158,8 @@ class _Rematerializer:
                     self._in_use[place] += source.size
                 source.end = max(source.end, recipe.due)
 
-    def _apply(self, recipe: _Recipe) -> None:
+    def _apply(self, recipe: _Recipe, clones: dict[Instruction, Instruction]) -> None:
         b, module = Builder(self._computation), self._computation.module
-        clones: dict[Instruction, Instruction] = {}
 
         def again(old: Instruction) -> Instruction:
             if old not in clones:

@@ -6,11 +6,12 @@ collective is in flight across a loop.
 
 from __future__ import annotations
 
+from hlotool.compiler import rematerialization
 from hlotool.compiler.late_order import late_order
 from hlotool.compiler.sparsecore import is_too_small_to_offload
 from hlotool.hlo import Computation, Instruction, Module
 from hlotool.machine.torus import DCN
-from hlotool.passes.schedule import Schedule
+from hlotool.passes.schedule import Schedule, choose_forms
 from hlotool.passes.schedule.forms import kind_of
 from hlotool.passes.schedule.graph import Graph, Order
 from hlotool.passes.schedule.policy import Policy
@@ -20,8 +21,12 @@ from hlotool.rewrite.base import PassContext
 
 
 def run(module: Module, context: PassContext) -> list[str]:
-    XlaSchedule().run(module, context)
-    return []
+    policy = _XlaPolicy(context)
+    choose_forms(module, policy, context)
+    scheduler = _RematerializingScheduler(module, context, policy, buffers_assigned=False)
+    scheduler.run(scheduler.default_limit(), pipeline=False)
+    module.is_scheduled = True
+    return scheduler.assumed
 
 
 class _XlaPolicy(Policy):
@@ -48,10 +53,6 @@ class _XlaPolicy(Policy):
 
 
 class _XlaScheduler(Scheduler):
-    def run(self, memory_limit: int | None, *, pipeline: bool) -> None:
-        super().run(memory_limit, pipeline=pipeline)
-        self._module.hints["least_hbm_bytes"] = str(self.least_bytes)
-
     def default_limit(self) -> int:
         """What a higher limit lets an order take, rematerialization takes back."""
         machine, switches = self._context.machine, self._context.machine.switches
@@ -63,6 +64,22 @@ class _XlaScheduler(Scheduler):
         if graph.movable and not self._was_scheduled:
             bases = [late_order(graph, min(bases, key=graph.buffers.peak), allowance.budget)]
         return super().choose(graph, bases, allowance)
+
+
+class _RematerializingScheduler(_XlaScheduler):
+    """Ops are repeated in the leanest order, before anything overlaps, so a second gather is hidden too."""
+
+    assumed: list[str]
+
+    def make_room(self) -> int:
+        least, self.assumed = super().make_room(), []
+        if least > rematerialization.limit_of(self._context.machine):
+            self.assumed = rematerialization.run(self._module, self._context)
+        if self.assumed:
+            self._queries.loops_changed()
+            least = super().make_room()
+        self._module.hints["least_hbm_bytes"] = str(least)
+        return least
 
 
 class XlaSchedule(Schedule):

@@ -58,3 +58,25 @@ def test_what_an_opaque_call_made_is_kept():
 
 def test_a_module_timed_as_it_is_repeats_nothing():
     assert not hlotool.estimate(there_and_back(22), chip="v5e", as_is=True).fits_hbm
+
+
+def test_a_gathered_weight_is_gathered_again_and_that_is_hidden():
+    """Twenty weights of 1 GiB, each read on the way there and on the way back."""
+    x, group = "bf16[16384,16384]", "replica_groups={{0,1,2,3}}, use_global_device_ids=true"
+    lines = [f"h0 = {x} parameter(0)"]
+    for n in range(20):
+        lines += [
+            f"s{n} = bf16[16384,8192] parameter({n + 1})",
+            f"w{n} = bf16[16384,32768] all-gather(s{n}), dimensions={{1}}, channel_id={n + 1}, {group}",
+        ]
+    for step, n in enumerate([*range(20), *reversed(range(20))]):
+        lines += [
+            f"u{step} = bf16[16384,32768] dot(h{step}, w{n}), {CONTRACTING}",
+            f"h{step + 1} = {x} dot(u{step}, w{n}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}",
+        ]
+    module = module_of("\n".join(lines), devices=4)
+    estimate = hlotool.estimate(module, chip="v5e", topology="2x2", flags="xla_enable_async_all_gather=true")
+    verify(estimate.module)
+    assert estimate.fits_hbm
+    assert clones(estimate) and all("all-gather" in op.instruction.opcode for op in clones(estimate))
+    assert sum(op.exposed_seconds for op in clones(estimate)) < 0.01 * estimate.step_seconds

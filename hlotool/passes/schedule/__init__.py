@@ -49,13 +49,13 @@ class Schedule(Pass):
         with gc_paused():
             policy = self.policy(context)
             if not self.reorder_only:
-                _set_forms(module, policy, context)
+                choose_forms(module, policy, context)
             scheduler = self.scheduler(module, context, policy, buffers_assigned=self.reorder_only)
             scheduler.run(self.memory_limit, pipeline=self.pipeline_loops and not self.reorder_only)
             module.is_scheduled = True
 
 
-def _set_forms(module: Module, policy: Policy, context: PassContext) -> None:
+def choose_forms(module: Module, policy: Policy, context: PassContext) -> None:
     def overlaps(collective: Instruction) -> bool:
         # XLA folds an empty one to a constant, which it then refuses to start.
         return collective.shape.size_bytes > 0 and policy.overlaps(collective)

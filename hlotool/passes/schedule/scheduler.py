@@ -27,8 +27,6 @@ class Scheduler:
         self._context = context
         self._queries = ModuleQueries(module, context, policy, buffers_assigned=buffers_assigned)
         self._was_scheduled = module.is_scheduled
-        self.least_bytes = 0
-        """The peak of the order that needs least memory."""
         self._graphs: dict[Computation, Graph] = {}
         self._bases: dict[Computation, list[Order]] = {}
         self._least_peaks: dict[Computation, int] = {}
@@ -36,7 +34,7 @@ class Scheduler:
 
     def run(self, memory_limit: int | None, *, pipeline: bool) -> None:
         limit = memory_limit or self.default_limit()
-        least = self._order_for_least_memory()
+        least = self.make_room()
         cap = limit if least <= limit else least * (1 if memory_limit else _LEEWAY)
         if pipeline and self._queries.timed and self._queries.loop_bodies:
             allowances = {computation: self._allowance(computation, cap) for computation in self._graphs}
@@ -51,6 +49,10 @@ class Scheduler:
 
     def default_limit(self) -> int:
         return self._context.machine.usable_hbm_bytes
+
+    def make_room(self) -> int:
+        """Leaves the module needing as little memory as it can, and returns its peak."""
+        return self._order_for_least_memory()
 
     def _order_for_least_memory(self) -> int:
         """Gives each computation the order that needs least memory, and returns the module's peak."""
@@ -70,7 +72,6 @@ class Scheduler:
             graph.apply(smallest)
         memory = peak_memory(self._module)
         self._in_use = {computation: max(profile) for computation, profile in memory.profile.items()}
-        self.least_bytes = memory.peak_bytes
         return memory.peak_bytes
 
     def _keep_the_smaller_order(self, least: int) -> int:
