@@ -137,6 +137,16 @@ class Computation:
             new.set_control_predecessors(other for other in edges if other is not new)
         self.remove(old)
 
+    def replace_all(self, replacements: Mapping[Instruction, Instruction]) -> None:
+        """`replace` for many, which rewires each user once: it may be a tuple of thousands."""
+        for user in dict.fromkeys(user for old in replacements for user in old._users):
+            news = [replacements.get(operand, operand) for operand in user._operands]
+            user.set_operands(
+                old if new is user else new for old, new in zip(user._operands, news, strict=True)
+            )
+        for old, new in replacements.items():
+            self.replace(old, new)
+
     def control_successors(self, instruction: Instruction) -> list[Instruction]:
         return [other for other in self._controlled if instruction in other._control_predecessors]
 

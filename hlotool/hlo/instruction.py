@@ -211,7 +211,7 @@ class Instruction:
         """A list such as `dimensions={0,2}`, or () if it is absent."""
         value = self.attr(name) or ""
         try:
-            return tuple(map(int, value.strip("{}").replace(",", " ").split()))
+            return _ints(value)
         except ValueError:
             raise self.error(f"{name}={value[:40]} is not a list of integers") from None
 
@@ -289,6 +289,11 @@ class Instruction:
 
     def __repr__(self) -> str:
         return f"<Instruction %{self.name} = {self.shape.bare} {self.opcode}>"
+
+
+@lru_cache(maxsize=1024)
+def _ints(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.strip("{}").replace(",", " ").split()))
 
 
 def _settings(attributes: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:

@@ -71,8 +71,9 @@ def combine(members: Sequence[Instruction]) -> Instruction:
     shape = Shape.tuple_of(member.shape for member in members)
     combined = builder.clone(largest, [member.operands[0] for member in members], shape=shape, sharding=None)
     combined.set_control_predecessors(other for member in members for other in member.control_predecessors)
-    for index, member in enumerate(members):
-        combined.computation.replace(member, builder.element(combined, index))
+    combined.computation.replace_all(
+        {member: builder.element(combined, n) for n, member in enumerate(members)}
+    )
     combined.name = largest.name
     return combined
 
@@ -97,9 +98,8 @@ def detach(combined: Instruction, indices: Collection[int]) -> dict[int, Instruc
         results |= {
             i: builder.element(together, at) if len(rest) > 1 else together for at, i in enumerate(rest)
         }
-    for user in combined.users:
-        if user.opcode == "get-tuple-element":
-            computation.replace(user, results[user.integer("index")])
+    elements = [user for user in combined.users if user.opcode == "get-tuple-element"]
+    computation.replace_all({element: results[element.integer("index")] for element in elements})
     if combined.users or combined.is_root:
         combined.replace_uses_with(builder.op("tuple", *(results[index] for index in range(len(shapes)))))
     computation.remove(combined)

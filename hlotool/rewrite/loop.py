@@ -126,8 +126,7 @@ class Loop:
         self.copy(self.instruction.computation, leaving, before)
         carried = [value for value in leaving if not moved.issuperset(value.users)]
         reads = self._set_state([*state, *(before[value] for value in carried)], ())
-        for value, read in zip(carried, reads, strict=True):
-            self.body.replace(value, read)
+        self.body.replace_all(dict(zip(carried, reads, strict=True)))
         remove_dead_instructions(self.body, self._around.effects)
         self._look()
         return {value: before[value] for value in leaving}
@@ -155,8 +154,7 @@ class Loop:
         copies = dict(zip(sources, self._set_state([*kept, *sources], slots), strict=True))
         for step in steps:
             copies[step] = independent_copy(self.body, step, [copies[operand] for operand in step.operands])
-        for read, value in old_reads.items():
-            self.body.replace(read, copies[value])
+        self.body.replace_all({read: copies[value] for read, value in old_reads.items()})
         remove_dead_instructions(outer, self._around.effects)
         self._look()
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hlotool.hlo import HloError, Module, verify
-from hlotool.hlo.gc_pause import gc_paused
+from hlotool.hlo.gc_pause import gc_paused, gc_seldom
 from hlotool.hlo.spelling import check_attributes_are_text, check_spelling
 from hlotool.rewrite.base import Pass, PassContext, Remark, name_of
 
@@ -30,6 +30,7 @@ class PassReport:
     """False for a rewrite of dataflow, whose gain shows only once the module is fused and scheduled."""
 
 
+@gc_seldom()
 def run_pass(
     module: Module,
     chosen: Pass,

@@ -82,3 +82,13 @@ def test_what_is_written_is_read_back():
     assert (table.shape.dims, attributes.constant_values(table)) == ((2, 3), [1, 2, 3, 4, 5, 6])
     part.set_attrs(slice=None)
     assert part.attrs == {}
+
+
+def test_replacing_many_spares_a_replacement_that_reads_its_original():
+    entry = module_of(
+        ARGUMENTS + "n = f32[4,8] negate(x)\n e = f32[4,8] exponential(w)\n ROOT t = tuple(n, e, n)"
+    ).entry
+    b, (n, e, _) = Builder(entry), entry.root.operands
+    wrapped, other = b.op("abs", n), b.op("tanh", entry["w"])
+    entry.replace_all({n: wrapped, e: other})
+    assert (entry.root.operands, wrapped.operands, e in entry) == ((wrapped, other, wrapped), (n,), False)
