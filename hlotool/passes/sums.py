@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from hlotool.hlo.attributes import reducer_opcode as reducer_opcode
 from hlotool.hlo.shape import dtype_bits, is_float
 
 

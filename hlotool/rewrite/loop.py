@@ -111,8 +111,9 @@ class Loop:
 
     def hoist(self, values: Iterable[Instruction], context: PassContext | None = None) -> Copies:
         """Computes once, before the loop, those that can leave it. `context` is told why the others stay."""
-        leaving, obstacle = [], self._obstacle_to_editing()
-        for value in values:
+        leaving, offered = [], list(values)
+        obstacle = self._obstacle_to_editing() if offered else None
+        for value in offered:
             if not (reason := obstacle or self._why_it_stays(value)):
                 leaving.append(value)
             elif context:
@@ -186,7 +187,7 @@ class Loop:
     def _own_callees(self) -> None:
         """Whatever else runs its body or its condition gets a copy, so that the user's instructions stay."""
         if obstacle := self._obstacle_to_editing():
-            raise self.instruction.error(f"this loop can't be edited: {obstacle}", "Ask `obstacle()` first.")
+            raise self.instruction.error(f"this loop can't be edited: {obstacle}", "Leave it as it is.")
         callers = self._around.callers
         for callee in (self.body, self.condition):
             if others := [caller for caller in callers.get(callee, ()) if caller is not self.instruction]:

@@ -55,14 +55,9 @@ class ChunkChooser:
         """Regions that are found in an `excerpt` only serve to choose the count."""
         flow = excerpt or self._flow
         found = find_regions(flow, chunks)
-        # What no order can shorten: the computation's matmuls and kernels.
-        heavy = self._seconds(flow.computation.find(*opcodes.MATMUL, "custom-call")) if found else 0.0
+        heavy = self._heavy_seconds(flow.computation) if found else 0.0
         promising = [region for region in found if self._most_hidden(region) > LEAST_GAIN * heavy]
-        if (
-            promising
-            and sum(map(self._most_hidden, promising)) < LEAST_GAIN * self._whole_seconds
-            and not excerpt
-        ):
+        if promising and sum(map(self._most_hidden, promising)) < LEAST_GAIN * self._seconds_in_loops:
             promising = []  # its loops take nearly all the time
         regions = found if self._context.force else promising
         if not promising:
@@ -83,6 +78,19 @@ class ChunkChooser:
 
     def _seconds(self, ops: Iterable[Instruction]) -> float:
         return sum(map(self._op_seconds, ops))
+
+    def _heavy_seconds(self, computation: Computation) -> float:
+        """What no order can shorten: its matmuls and kernels."""
+        return self._seconds(computation.find(*opcodes.MATMUL, "custom-call"))
+
+    @cached_property
+    def _seconds_in_loops(self) -> float:
+        computation = self._flow.computation
+        trips = self._context.cost.trip_counts(computation.module)
+        return sum(
+            (trips(loop) or 0) * self._heavy_seconds(loop.callee("body"))
+            for loop in computation.find("while")
+        )
 
     @cached_property
     def _whole_seconds(self) -> float:
