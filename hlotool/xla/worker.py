@@ -38,6 +38,7 @@ from hlotool.xla.serving import GREETING, kill_group, receive, send
 CAN_FORK = sys.platform == "linux"
 
 _TICK_SECONDS = 0.01
+_IDLE_TICK_SECONDS = 0.5  # with nothing to watch or relay: a reply, or the pipe's end, wakes the caller
 _LONGEST_CAUSE = 1500
 _LOG_LINES = 2000
 _BOOTSTRAP = (
@@ -106,7 +107,7 @@ class Worker:
         *args: Any,
         doing: str,
         timeout: float | None = 600,
-        until: Callable[[], Any] = lambda: None,
+        until: Callable[[], Any] | None = None,
         hint: str | None = None,
     ) -> Any:
         """Return `function(*args)`. An HloError is raised as it was, and any other failure as a ChildError.
@@ -122,12 +123,16 @@ class Worker:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         outcome, early = None, None
         value: Any = None
+        tick = _TICK_SECONDS if until or self._on_output else _IDLE_TICK_SECONDS
+        until = until or (lambda: None)
         try:
             with contextlib.suppress(OSError):  # it has died, and will be asked why
                 send(self._process.stdin, pickle.dumps((function, args)))
             while outcome is None and early is None and self.is_alive and time.monotonic() < deadline:
                 with contextlib.suppress(queue.Empty):
-                    outcome, value = pickle.loads(self._replies.get(timeout=_TICK_SECONDS))
+                    if reply := self._replies.get(timeout=tick):
+                        outcome, value = pickle.loads(reply)
+                    tick = _TICK_SECONDS
                 self._relay()
                 early = until()
             timed_out = outcome is None and self.is_alive
@@ -182,6 +187,7 @@ class Worker:
             for line in pipe:  # a sitecustomize may print before the child takes the stream over
                 if line.endswith(GREETING):
                     receive(pipe, self._replies)
+        self._replies.put(b"")
 
     def _relay(self) -> None:
         for _ in range(len(self._unrelayed)):

@@ -40,6 +40,7 @@ from hlotool.xla.script.capture import Script, find_script
 
 TIMEOUT_SECONDS = 300.0
 COMPILE_TIMEOUT_SECONDS = 3600.0
+_MANY = 100
 _MOST_DEFAULT_JOBS = 8  # each has two processes that hold JAX
 
 
@@ -154,6 +155,8 @@ def plan(
         stack.callback(search.close)
         where = ", ".join(f"{machine} ({machine.devices} devices)" for machine in machines.values())
         log(f"Trying {'some of ' if quick else ''}{len(tried)} candidates on {where}")
+        if len(tried) > _MANY and not (quick or exhaustive):
+            log("--quick would try only those near the best so far")
         trials = climb(search, tried, timeout) if quick else search.run(tried, "partitioned", timeout)
         _check_options_were_used(trials)
         compiled = compile_best(search, tried, trials, compile, compile_timeout)

@@ -26,7 +26,13 @@ from hlotool.xla.worker import CAN_FORK, Worker, WorkerPool
 _REPLICATED = "Involuntary full rematerialization"
 _TRACING = "hlotool.xla.planning.tracing"
 _RUNNING = "hlotool.xla.planning.running"
-_PRELOADED = (_RUNNING, "hlotool.xla.compiler", "hlotool.compiler.stages", "hlotool.tools.plan.timing")
+_PRELOADED = (
+    _RUNNING,
+    "hlotool.xla.compiler",
+    "hlotool.compiler.stages",
+    "hlotool.tools.plan.timing",
+    "jaxlib.mlir.dialects.mhlo",  # or JAX would import it in each fork that partitions
+)
 _FLAG_VARIABLES = ("JAX_", "XLA_", "LIBTPU_", "TPU_LIBRARY_PATH")
 
 

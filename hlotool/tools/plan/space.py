@@ -32,12 +32,6 @@ class Candidate:
     def axes_used(self) -> int:
         return sum(size > 1 for size in self.mesh.values())
 
-    def is_next_to(self, other: Candidate) -> bool:
-        """Whether one choice differs, or else no more than a factor that moves from one axis to another."""
-        axes = sum(size != other.mesh[axis] for axis, size in self.mesh.items())
-        choices = sum(label != other.choices[name] for name, label in self.choices.items())
-        return axes + 2 * choices <= 2
-
     def __str__(self) -> str:
         return self.name()
 

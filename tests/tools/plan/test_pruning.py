@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,16 @@ from hlotool.tools.plan.goal import ORDERS, Goal, machines_for
 from hlotool.tools.plan.pruning import Pruner
 from hlotool.tools.plan.ranking import rank, rankings
 from hlotool.tools.plan.results import Trial
-from hlotool.tools.plan.space import Candidate
+from hlotool.tools.plan.rounds import climb
+from hlotool.tools.plan.space import Candidate, candidates
 from hlotool.xla.planning.outline import outline_of
 from tests.tools.plan.test_ranking import trial
 
 MACHINES = machines_for(["v5e", "v6e"], ["2x2", "2x4"], {})
 
 
-def answers(candidates, trials, goal):
-    found = rankings(candidates, *rank(candidates, trials, {}, goal), goal)
+def answers(tried, trials, goal):
+    found = rankings(tried, *rank(tried, trials, {}, goal), goal)
     return [[entry and entry.candidate for entry in (r.best, r.largest, *r.frontier)] for r in found]
 
 
@@ -30,24 +32,20 @@ def test_no_answer_changes_in_random_searches(order):
     for seed in range(5):
         chance = random.Random(seed)
         goal = Goal(MACHINES, order, each=("phase",), max_latency={"": chance.uniform(1, 20)})
-        candidates, truth, found, pruner = [], [], [], Pruner(goal)
+        tried, truth, found, pruner = [], [], [], Pruner(goal)
         for machine, way, phase in itertools.product(MACHINES, "abc", "xy"):
             gib = chance.randint(1, 12)
             for batch in (1, 2, 4, 8):
-                candidates.append(
-                    Candidate({}, {"way": way, "phase": phase, "batch": batch}, machine=machine)
-                )
+                tried.append(Candidate({}, {"way": way, "phase": phase, "batch": batch}, machine=machine))
                 seconds = chance.uniform(1, 5) * (1 + batch / 2)
                 timed = trial(seconds, tokens=batch, gib=gib * batch, argument_bytes=batch)
                 least = seconds * chance.uniform(0.5, 1)
                 truth.append(timed)
-                if pruner.outgrown(candidates[-1]) or pruner.bound(candidates[-1], None).is_beaten(
-                    batch, least
-                ):
+                if pruner.outgrown(tried[-1]) or pruner.bound(tried[-1], None).is_beaten(batch, least):
                     timed, skipped = Trial(status="skipped"), skipped + 1
-                pruner.learn(candidates[-1], timed)
+                pruner.learn(tried[-1], timed)
                 found.append(timed)
-        assert answers(candidates, found, goal) == answers(candidates, truth, goal)
+        assert answers(tried, found, goal) == answers(tried, truth, goal)
     assert skipped > 100
 
 
@@ -93,3 +91,22 @@ def test_a_pruned_search_has_the_exhaustive_winner(monkeypatch, tmp_path):
     assert pruned.best.candidate == whole.best.candidate != whole.ranked[1].candidate
     assert str(whole.best.candidate) == "data=4 repeats=1"  # not the first to be tried
     assert (len(whole.ranked), {entry.status for entry in pruned.dropped}) == (6, {"skipped"})
+
+
+def test_a_quick_search_climbs_past_a_dip_and_leaves_most_untried():
+    machine = machines_for(["v5p"], ["4x4x4"], {})
+    every, tried = candidates(machine, dict.fromkeys("abcde"), {"way": ("x", "y")}, None), []
+
+    def timed(candidate):
+        tried.append(candidate)
+        mesh, penalty = candidate.mesh, {1: 1, 2: 2, 4: 0}.get(candidate.mesh["b"], 3)
+        return trial(
+            1 + penalty + abs(mesh["c"] - 2) / 2 + mesh["d"] * mesh["e"] - (candidate.choices["way"] == "y")
+        )
+
+    search = SimpleNamespace(
+        goal=Goal(machine), run=lambda some, *_: [timed(candidate) for candidate in some]
+    )
+    ranked, _ = rank(every, climb(search, every, None), {}, search.goal)
+    assert str(ranked[0].candidate) == "a=8 b=4 c=2 way=y"
+    assert len(tried) < len(every) / 3
