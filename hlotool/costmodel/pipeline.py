@@ -51,6 +51,7 @@ class StreamedMatmul:
     tile_seconds: float
     overlap_loss: float
     vector_overlap_loss: float
+    dma_overlap_loss: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,11 @@ class TiledRun:
 def overlapped(a: Any, b: Any, loss: float) -> Any:
     """Two activities side by side: the longer, and the part of the shorter that gets in its way."""
     return (a + b + abs(a - b)) / 2 + loss * (a + b - abs(a - b)) / 2
+
+
+def held_up(memory: Any, vector: Any, loss: float) -> Any:
+    """DMAs beside vector work, whose loads and stores compete with them for VMEM."""
+    return memory + loss * (memory + vector - abs(memory - vector)) / 2
 
 
 def least_vmem_bytes(p: StreamedMatmul) -> int:
@@ -138,5 +144,6 @@ def _time_tiles(p: StreamedMatmul, b: Any, m: Any, n: Any, k: Any) -> tuple[Any,
     fill = (p.lhs.memory_seconds / along_m + p.rhs.memory_seconds / along_n) / along_k
     drain = p.out.memory_seconds / (along_m * along_n)
     ends = np.minimum((fill + drain) * p.cores / along_b, memory)
-    steady = overlapped(compute + steps * p.tile_seconds / p.cores, memory - ends, p.overlap_loss)
+    moving = held_up(memory - ends, vector, p.dma_overlap_loss)
+    steady = overlapped(compute + steps * p.tile_seconds / p.cores, moving, p.overlap_loss)
     return ends + steady, lhs_reads, rhs_reads, memory, vector, steps

@@ -67,7 +67,8 @@ class TensorCore:
                 if stream.staged_bytes
                 else min(chip.op_seconds, _START_CYCLES / chip.clock_hz)
             )
-            seconds = fixed + overlapped(stream.vector_seconds, memory, chip.overlap_loss)
+            moving = pipeline.held_up(memory, stream.vector_seconds, chip.dma_overlap_loss)
+            seconds = fixed + overlapped(stream.vector_seconds, moving, chip.overlap_loss)
         return OpCost(
             seconds,
             "hbm" if memory > stream.vector_seconds and stream.staged_bytes else "vpu",
@@ -99,6 +100,7 @@ class TensorCore:
             chip.tile_seconds,
             chip.overlap_loss,
             chip.vector_overlap_loss,
+            chip.dma_overlap_loss,
         )
         run = _recorded_run(streamed, work, window) or pipeline.fastest_run(streamed, machine.vmem_limit)
         reads = [(lhs, run.lhs_reads * main.reads[0]), (rhs, run.rhs_reads * main.reads[1]), (rest, 1)]

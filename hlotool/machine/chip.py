@@ -91,6 +91,7 @@ class Chip:
     kernel_vector_efficiency: float
     overlap_loss: float
     vector_overlap_loss: float
+    dma_overlap_loss: float
     kernel_overlap_loss: float
     op_seconds: float
     tile_seconds: float
