@@ -1,22 +1,29 @@
-"""Fuses as the TPU compiler does: first by bytes saved alone, which favours matmuls' prologues.
+"""Fuses as the TPU compiler does: first by bytes saved alone, then into fusions with several results.
 
-Evidence: `benchmarks/fusion.py` compares the bytes that these fusions move with the compiled twins'.
+Evidence: `benchmarks/fusion.py` compares the bytes that these fusions move with the compiled twins'. There
+a gated MLP's `silu(a) * b` is computed again in each matmul, but the gate's gradient, which would save no
+bytes, is written. So are the gradient of a softmax, and the exponentials that a batch of matmuls reads.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from hlotool.costmodel.cost import OpCost
+from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.region import region_of
 from hlotool.costmodel.work import count_work
-from hlotool.hlo import Instruction, Module
-from hlotool.passes.fusion import Fusion
+from hlotool.hlo import Instruction, Module, opcodes
+from hlotool.passes.fusion import Fusion, rules
+from hlotool.passes.fusion.groups import Group, reading
+from hlotool.passes.fusion.merging import Limits
 from hlotool.passes.fusion.prices import Prices
-from hlotool.passes.fusion.rules import MATMULS
+from hlotool.passes.fusion.rules import Read, Weight
 from hlotool.rewrite.base import PassContext
 
 _MOST_INSTRUCTIONS = 2048  # Threefry takes 200 for each draw, and its counters must never be written out
+_TIE_SECONDS = 1e-13  # in favour of each op, so that a merge must save bytes
 
 
 def run(module: Module, context: PassContext) -> list[str]:
@@ -25,22 +32,40 @@ def run(module: Module, context: PassContext) -> list[str]:
 
 
 class XlaFusion(Fusion):
-    def first_round_prices(self, prices: Prices) -> Prices:
-        return _PricesByBytes(prices.model)
+    def rounds(self, prices: Prices, limits: Limits) -> list[tuple[Prices, Limits]]:
+        limits = replace(limits, refuses=_is_too_dear)
+        return [
+            (_PricesByBytes(prices.model), replace(limits, multi_output=False)),
+            (prices, replace(limits, heaviest_copy=Weight.FREE)),
+        ]
+
+
+def _is_too_dear(producer: Group, consumer: Group, as_copy: bool) -> bool:
+    """Of a producer's work for each element: whether to do it twice, or before a batch of matmuls."""
+    matmul = consumer.matmul
+    if producer.weight != Weight.COSTLY or not (as_copy or matmul):
+        return False
+    dear = [
+        member
+        for member in producer.members
+        if member.shape.element_count == producer.size and rules.weight(member) == Weight.COSTLY
+    ]
+    if as_copy and sum(member.shape.dtype == "f32" for member in dear) > 1:
+        return True
+    batch = math.prod(matmul.shape.dims[: len(matmul.ints("lhs_batch_dims"))]) if matmul else 1
+    is_prologue = batch > 1 and reading(producer, consumer) != Read.ALIGNED
+    return is_prologue and any(member.opcode in opcodes.TRANSCENDENTAL for member in dear)
 
 
 class _PricesByBytes(Prices):
-    """As the TPU compiler seems to judge: a matmul reads each input once, and its prologue is free."""
+    """As the TPU compiler seems to judge: an op reads each input once, and its arithmetic is free."""
 
     def alone(self, instruction: Instruction) -> OpCost:
-        is_matmul = instruction.opcode in MATMULS
-        return self.fused([instruction], [instruction]) if is_matmul else super().alone(instruction)
+        return FREE if instruction.opcode in opcodes.FREE else self.fused([instruction], [instruction])
 
     def fused(self, members: Sequence[Instruction], outputs: Sequence[Instruction]) -> OpCost:
-        if not any(member.opcode in MATMULS for member in members):
-            return super().fused(members, outputs)
         key = "by bytes", self.key(members, outputs)
         if key not in self._known:
             size = sum(access.size for access in count_work(region_of(members, outputs)).accesses)
-            self._known[key] = OpCost(size / self.model.machine.hbm_rate, "hbm", hbm_bytes=size)
+            self._known[key] = OpCost(size / self.model.machine.hbm_rate - _TIE_SECONDS, "hbm")
         return self._known[key]

@@ -1,7 +1,7 @@
 """Gives every array a layout, with its padding, and copies it where two ops can't agree on one.
 
 Arrays that share axes share a layout: the one that moves the fewest bytes, in padding and in copies.
-Transposes and reshapes become bitcasts, behind a copy if they would change what lies along the lanes.
+Transposes and reshapes become bitcasts, unless they would change what a tile holds.
 
 Evidence: in the compiled samples and steps, a convolution's tiles are of its batch and features, kernels'
 operands are row-major, and no fusion holds a reshape, a transpose or a copy that changes the lanes.
@@ -18,9 +18,10 @@ from hlotool.analysis.effects import main_computations
 from hlotool.compiler import fusion
 from hlotool.compiler.axes import Axes, Demand, ModuleAxes, Sets, Tree, source_dimensions
 from hlotool.compiler.tiles import least_padded
+from hlotool.costmodel.layouts import SUBLANES
 from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.passes.cleanup.inlining import Inliner
-from hlotool.passes.fusion.rules import crosses_lanes
+from hlotool.passes.fusion.rules import is_relayout
 from hlotool.rewrite.base import PassContext
 
 _Choice = tuple[int | None, int | None]
@@ -36,12 +37,14 @@ def run(module: Module, context: PassContext) -> list[str]:
     plan = _Plan(found, [view for view in views if view.opcode == "reshape"])
     for instruction, tree in found.trees.items():
         instruction.shape = plan.laid_out(instruction.shape, tree)
-    copies = [_make_bitcast(view, found.trees[view.operands[0]] is not None) for view in views]
-    copies += [_meet(demand) for demand in found.demands]
+    for view in views:
+        _try_bitcast(view, found.trees[view.operands[0]] is not None)
+    copies = [copy for demand in found.demands if (copy := _meet(demand))]
     for instruction, shape in found.fixed.items():
         instruction.shape = shape
-    _skip_inner_bitcasts(views)
-    _take_out_of_fusions([copy for copy in copies if copy and crosses_lanes(copy)], module, context)
+    moves = list(filter(is_relayout, views + copies))
+    _skip_inner_bitcasts([view for view in views if view.opcode == "bitcast"])
+    _take_out_of_fusions(moves, module, context)
     return []
 
 
@@ -96,7 +99,7 @@ class _Plan:
                 total += have.size_bytes + _copied_bytes(have, _wanted(have, demand), bool(demand.allowed))
             for view in views:
                 before, after = (self._shape(choice, x) for x in (view.operands[0], view))
-                if not _keeps_lanes(before, after, source_dimensions(view)):
+                if not _keeps_tiles(view, before, after):
                     total += before.size_bytes + after.size_bytes
             return total
 
@@ -104,6 +107,14 @@ class _Plan:
         for demand in demands:
             pairs = permutations(demand.allowed[::-1], 2) if demand.allowed else [demand.shape.minor_to_major]
             wishes += [(self._named(demand.axes), pair) for pair in pairs]
+        for view in views:
+            sizes, sources = view.operands[0].shape.dims, source_dimensions(view)
+            kept = [
+                d for d, old in enumerate(sources) if old is not None and sizes[old] == view.shape.dims[d]
+            ]
+            if len(kept) > 1 and isinstance(tree := self._found.trees[view], tuple):
+                pair = min(permutations(kept[::-1], 2), key=lambda p: least_padded(view.shape, *p).size_bytes)
+                wishes.append((self._named(tree), pair))
         choices = list(dict.fromkeys((axes[pair[0]], axes[pair[1]]) for axes, pair in wishes))
         return min(choices[:_MOST_CHOICES], key=moved) if len(choices) > 1 else choices[0]
 
@@ -147,28 +158,27 @@ def _copied_bytes(have: Shape, wanted: Shape, may_fuse: bool) -> float:
     return (have.size_bytes + wanted.size_bytes) * (_FUSED_COPY_SHARE if is_fused else 1)
 
 
-def _keeps_lanes(before: Shape, after: Shape, sources: tuple[int | None, ...]) -> bool:
-    old, new = before.minor_to_major[0], after.minor_to_major[0]
-    return sources[new] == old and before.dims[old] == after.dims[new]
+def _keeps_tiles(view: Instruction, before: Shape, after: Shape) -> bool:
+    sources, old, new = source_dimensions(view), _tiled(before), _tiled(after)
+    if sources[new[0]] != old[0] or before.dims[old[0]] != after.dims[new[0]]:
+        return False
+    if view.opcode == "transpose" or min(len(old), len(new)) < 2:
+        return True
+    # Rows can be split or joined between tiles, but not within one.
+    rows = {before.dims[old[1]], after.dims[new[1]]}
+    return sources[new[1]] == old[1] and (len(rows) == 1 or not any(count % SUBLANES for count in rows))
 
 
 def _copy(value: Instruction, shape: Shape, like: Instruction) -> Instruction:
     return Builder(value.computation, like=like).op("copy", value, shape=shape)
 
 
-def _make_bitcast(view: Instruction, is_large: bool) -> Instruction | None:
-    """Returns the copy that it needs, if any."""
-    source, copy = view.operands[0], None
-    is_made_anew = source.opcode in ("broadcast", "iota")
-    if is_large and not is_made_anew and not _keeps_lanes(source.shape, view.shape, source_dimensions(view)):
-        # Which other dimension goes along the lanes makes no difference to the copy's cost.
-        others = [least_padded(source.shape, d) for d in source.shape.minor_to_major[1:]]
-        copy = _copy(source, min(others, key=lambda other: other.size_bytes), view)
-        view.set_operands([copy])
-    view.opcode = "bitcast"
-    view.attrs.pop("dimensions", None)
-    view.attrs.pop("inferred_dimension", None)
-    return copy
+def _try_bitcast(view: Instruction, is_large: bool) -> None:
+    source = view.operands[0]
+    if not is_large or source.opcode in ("broadcast", "iota") or _keeps_tiles(view, source.shape, view.shape):
+        view.opcode = "bitcast"
+        view.attrs.pop("dimensions", None)
+        view.attrs.pop("inferred_dimension", None)
 
 
 def _meet(demand: Demand) -> Instruction | None:

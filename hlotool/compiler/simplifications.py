@@ -1,12 +1,14 @@
 """Rewrites ops into the cheaper ones that the TPU compiler runs in their place.
 
 Evidence: in the compiled steps a dot that isn't a product of matrices is a `multiply`, with a `reduce` if it
-sums, and a quantized matmul reads its 8-bit operands. XLA's `scatter_expander.cc` makes the update.
+sums, and a quantized matmul reads its 8-bit operands. A scan's outputs start as `AllocateBuffer`.
+XLA's `scatter_expander.cc` makes the update.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.attributes import dot_dimensions
@@ -18,7 +20,7 @@ from hlotool.rewrite.replacing import replace_each
 
 def run(module: Module, context: PassContext) -> list[str]:
     matmuls = module.find("dot", "convolution", "ragged-dot")
-    changed = sum(map(_read_narrow_integers, matmuls))
+    changed = sum(map(_read_narrow_integers, matmuls)) + sum(map(_leave_unfilled, module.find("while")))
     for computation in dict.fromkeys(op.computation for op in (*matmuls, *module.find("scatter"))):
         changed += replace_each(
             computation, lambda op: _RULES[op.opcode](op) if op.opcode in _RULES else None
@@ -34,6 +36,42 @@ def _read_narrow_integers(matmul: Instruction) -> bool:
     if widened:
         matmul.set_operands([x.operands[0] if x in widened else x for x in matmul.operands])
     return bool(widened)
+
+
+def _leave_unfilled(loop: Instruction) -> bool:
+    """An array that a loop writes row by row, and never reads, needs no first value."""
+    first, state = loop.operands[0], loop.callee("body").parameters[0]
+    if first.opcode != "tuple" or len(first.users) > 1:
+        return False
+    readers = defaultdict(list)
+    for part in state.users:
+        if part.opcode != "get-tuple-element":
+            return False
+        readers[part.integer("index")].append(part)
+    unread = [
+        n
+        for n, parts in readers.items()
+        if first.operands[n].opcode == "broadcast" and len(parts) == 1 and _takes_a_row(parts[0])
+    ]
+    for n in unread:
+        fill = first.operands[n]
+        builder = Builder(loop.computation, like=fill)
+        first.set_operand(
+            n, builder.op("custom-call", shape=fill.shape, custom_call_target='"AllocateBuffer"')
+        )
+    return bool(unread)
+
+
+def _takes_a_row(array: Instruction) -> bool:
+    """Whether its one use is to have a row overwritten, in a fusion or not."""
+    if len(array.users) != 1:
+        return False
+    (user,) = array.users
+    if user.opcode == "fusion":
+        return _takes_a_row(user.callees[0].parameters[user.operands.index(array)])
+    is_updated = user.opcode == "dynamic-update-slice" and user.operands[0] is array
+    is_last = user.is_root or all(after.is_root for after in user.users)
+    return is_updated and is_last and user.operands[1].shape.dims == (1, *array.shape.dims[1:])
 
 
 def _as_product(dot: Instruction) -> Instruction | None:

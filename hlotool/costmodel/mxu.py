@@ -17,7 +17,7 @@ from hlotool.machine.machine import Machine
 _F32_PASSES = {"default": 1, "high": 3, "highest": 6}
 _PASSES_OF_WIDE_TYPES = {"f16": 1, "f64": 24, "c64": 4, "c128": 96, "s16": 4, "u16": 4}
 _PASSES_OF_WIDE_INTEGERS = 10
-_MOST_PACKED_FEATURES = 16  # the sublanes of a register. With so few, the compiler packs the taps together
+_MOST_PACKED_FEATURES = 16  # a register's rows. On v6e, taps of 3 and 8 share passes, of 32 and 64 not
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,9 @@ class Matmul:
     staging_bytes: float = 0
     """HBM traffic before and after it, which overlaps nothing."""
     taps: float = 1
-    """The parts of k that each take a pass of their own through the array."""
+    """The parts of k that a sliding window reads at different offsets."""
+    groups: int = 1
+    """Those of the batch that are groups of one convolution's features."""
 
     @property
     def flops(self) -> float:
@@ -115,10 +117,8 @@ def _convolution(convolution: Instruction, lhs: Shape, rhs: Shape, result: Shape
         "".join(feature if label == "f" else letters.get(label, "m") for label in side)
         for side, feature in [(labels.lhs, "k"), (labels.rhs, "k"), (labels.output, "n")]
     )
-    # Each tap of a sliding window reads the input at another offset, so it is a matmul of its own.
-    passes = sliding if kernel["i"] > _MOST_PACKED_FEATURES and groups == 1 else 1
-    precision = _precision(convolution)
-    return Matmul(batch, m, n, k, lhs.dtype, rhs.dtype, precision, (left, right, out), taps=passes)
+    precision, order = _precision(convolution), (left, right, out)
+    return Matmul(batch, m, n, k, lhs.dtype, rhs.dtype, precision, order, taps=sliding, groups=groups)
 
 
 @lru_cache(maxsize=4096)
@@ -169,12 +169,25 @@ def mxu_seconds(matmul: Matmul, machine: Machine, *, may_swap: bool = True) -> f
     The compiler holds whichever wastes less. A kernel's author has chosen already.
     """
     chip = machine.chip
-    side, k, batch = chip.mxu_side, math.ceil(round(matmul.k / matmul.taps, 6)), matmul.batch * matmul.taps
-    if may_swap and matmul.batch > 1 and 0 < k * matmul.n < side:
-        # Depthwise: the groups lie along the array's diagonal rather than each taking all of it.
-        batch = max(batch / side * k * matmul.n, 1)
-    held = round_up(matmul.m, SUBLANES) * round_up(matmul.n, side)
+    side = chip.mxu_side
+    batch, n, k = _passes(matmul, side) if may_swap else (matmul.batch, matmul.n, math.ceil(matmul.k))
+    held = round_up(matmul.m, SUBLANES) * round_up(n, side)
     if may_swap:
-        held = min(held, round_up(matmul.n, SUBLANES) * round_up(matmul.m, side))
+        held = min(held, round_up(n, SUBLANES) * round_up(matmul.m, side))
     rate = chip.peak_bf16_flops / chip.cores * machine.compute_cores * speedup(matmul, machine)
     return 2 * batch * held * round_up(k, side) / (rate * chip.mxu_efficiency)
+
+
+def _passes(matmul: Matmul, side: int) -> tuple[float, int, int]:
+    """The batch, n and k of the products that the compiler makes of it."""
+    batch, n, k = matmul.batch, matmul.n, math.ceil(round(matmul.k / matmul.taps, 6))
+    if matmul.groups > 1:
+        # Groups lie along the array's diagonal, and the rest of it multiplies by zero.
+        rounds = math.ceil(matmul.groups / max(side // max(n, k, 1), 1))
+        together = math.ceil(matmul.groups / rounds)
+        batch, n, k = batch / matmul.groups * rounds, n * together, k * together
+    elif batch > 1 and 0 < k * n < side:
+        batch = max(batch / side * k * n, 1)  # too small for a pass each
+    if k <= _MOST_PACKED_FEATURES:
+        return batch, n, math.ceil(round(k * matmul.taps, 6))
+    return batch * matmul.taps, n, k  # each tap reads the input at another offset

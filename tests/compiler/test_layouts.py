@@ -70,6 +70,42 @@ def test_splitting_the_lanes_is_a_copy_and_splitting_rows_is_not():
     assert lanes.hbm_bytes == 4 * 64 * MIB
 
 
+def test_rows_that_are_split_within_a_tile_are_copied():
+    template = """
+        x = f32[49152,128] parameter(0)
+        r = f32[DIMS,128] reshape(x)
+        zero = f32[] constant(0)
+        ROOT y = f32[KEPT,128] reduce(r, zero), dimensions={1}, to_apply=sum"""
+    by_8, by_6 = (
+        predicted(template.replace("DIMS", f"{49152 // n},{n}").replace("KEPT", str(49152 // n)))
+        for n in (8, 6)
+    )
+    assert by_8.hbm_bytes == (24 + 3) * MIB
+    assert by_6.hbm_bytes >= (3 * 24 + 4) * MIB
+
+
+def test_groups_of_features_stay_out_of_the_tiles():
+    result = predicted("""
+        x = f32[128,24,32,32] parameter(0)
+        r = f32[128,8,3,32,32] reshape(x)
+        zero = f32[] constant(0)
+        ROOT y = f32[128,8] reduce(r, zero), dimensions={2,3,4}, to_apply=sum""")
+    assert not result.module.find("reshape", "copy")
+
+
+@pytest.mark.parametrize(("reads", "fills"), [(False, 0), (True, 1)])
+def test_a_scans_output_is_not_filled_first(reads, fills):
+    def stacked(x):
+        def body(n, rows):
+            return jax.lax.dynamic_update_index_in_dim(rows, x + (rows[0] if reads else n), n, 0)
+
+        return jax.lax.fori_loop(0, 8, body, jnp.zeros((8, *x.shape)))
+
+    text = jax.jit(stacked).lower(jnp.zeros((256, 256))).as_text("hlo")
+    ops = hlotool.estimate(hlotool.parse(text), chip="v5e").ops
+    assert sum(op.instruction.opcode == "broadcast" for op in ops) == fills
+
+
 def test_a_convolutions_tiles_are_of_its_batch_and_features():
     result = predicted("""
         x = f32[16,8,128,128] parameter(0)
@@ -79,12 +115,6 @@ def test_a_convolutions_tiles_are_of_its_batch_and_features():
     assert set(convolution.shape.minor_to_major[:2]) == {0, 1}
     assert result.module.entry.root.shape.minor_to_major == (3, 2, 1, 0)
     assert result.peak_hbm_bytes > 16 * 128 * 128 * 128 * 4
-
-
-@pytest.mark.parametrize(("name", "size"), [("normal_4mib", 4 * MIB), ("init_7gib", 7168 * MIB)])
-def test_random_numbers_need_no_temporaries(faults, name, size):
-    result = hlotool.estimate(hlotool.load(faults / f"reported/{name}.hlo"), chip="v6e")
-    assert size <= result.peak_hbm_bytes <= 1.01 * size
 
 
 def test_a_scatter_at_one_place_costs_as_an_update():

@@ -63,9 +63,9 @@ class Fusion(Pass):
             if self.cleanup and not module.is_scheduled:
                 clean_up(module, context)
             prices = Prices(context.cost)
-            first = self.first_round_prices(prices)
+            rounds = self.rounds(prices, limits)
             for computation in main_computations(module):
-                plan, merger = _planned(computation, prices, limits, first)
+                plan, merger = _planned(computation, rounds)
                 gains = _gains(plan, merger, prices) if context.wants_remarks else {}
                 for group, reason in merger.refusals.items():
                     if group in plan.groups and context.wants_remarks:
@@ -74,28 +74,25 @@ class Fusion(Pass):
                     what = f"fused {len(group.members)} instructions as {fusion.attr('kind')}"
                     context.changed(fusion, what, gains.get(group))
 
-    def first_round_prices(self, prices: Prices) -> Prices | None:
-        """For a subclass that merges by another measure before it does by time."""
-        return None
+    def rounds(self, prices: Prices, limits: Limits) -> list[tuple[Prices, Limits]]:
+        """Of merging. A subclass may go by another measure before it goes by time."""
+        return [(prices, limits)]
 
 
-def _planned(
-    computation: Computation, prices: Prices, limits: Limits, first: Prices | None = None
-) -> tuple[FusionPlan, Merger]:
-    """`first` prices an earlier round, which makes only fusions with one result."""
+def _planned(computation: Computation, rounds: list[tuple[Prices, Limits]]) -> tuple[FusionPlan, Merger]:
+    prices, limits = rounds[-1]
     vmem_limit = prices.model.machine.vmem_limit
 
     def fits(members: list[Instruction]) -> bool:
         return prices.fused(members, members[-1:]).vmem_bytes <= vmem_limit
 
     plan = plan_loops(computation, limits.most_members, fits if limits.is_short_of_vmem else None)
-    if first:
-        Merger(plan, first, replace(limits, multi_output=False)).run()
-    merger = Merger(plan, prices, limits)
-    merger.run()
+    for each in rounds:
+        merger = Merger(plan, *each)
+        merger.run()
     needs = (merger.cost_of(group).vmem_bytes for group in plan.groups if group.is_fusion)
     if not limits.is_short_of_vmem and max(needs, default=0) > vmem_limit:
-        return _planned(computation, prices, replace(limits, is_short_of_vmem=True))
+        return _planned(computation, [(prices, replace(limits, is_short_of_vmem=True))])
     return plan, merger
 
 

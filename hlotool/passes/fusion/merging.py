@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -37,6 +37,8 @@ class Limits:
     force: bool
     is_short_of_vmem: bool = False
     """Whether every step must be checked against the VMEM limit, which is slow and rarely needed."""
+    refuses: Callable[[Group, Group, bool], bool] | None = None
+    """A further rule. It is given a producer, a consumer, and whether the producer would be copied."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class Merger:
     def _merge(self, first: Group, last: Group) -> _Move:
         plan = self._plan
         is_shared = bool(plan.outputs(first, without=last))
-        _check_pair(first, last, self._limits)
+        _check_pair(first, last, self._limits, as_copy=False)
         if is_shared:
             _check_multi_output(first, last, self._limits)
         if not self._limits.force and self._holds_memory_through_a_loop(first, last):
@@ -179,7 +181,7 @@ class Merger:
         moves = []
         for consumer in consumers:
             try:
-                _check_pair(producer, consumer, self._limits)
+                _check_pair(producer, consumer, self._limits, as_copy=True)
                 copy = self._plan.joined(producer, consumer, as_copy=True)
                 moves.append(_Move(self._saved([consumer], copy), (consumer,), (copy,)))
             except _Refusal:
@@ -231,7 +233,7 @@ class Merger:
         return min(longest, self.cost_of(first).seconds)
 
 
-def _check_pair(producer: Group, consumer: Group, limits: Limits) -> None:
+def _check_pair(producer: Group, consumer: Group, limits: Limits, *, as_copy: bool) -> None:
     if consumer.weight is None or producer.weight is None:
         raise _Refusal("it can't be part of a fusion")
     if producer.matmul and consumer.matmul:
@@ -253,6 +255,8 @@ def _check_pair(producer: Group, consumer: Group, limits: Limits) -> None:
     for update in producer.updates + consumer.updates:
         if any(rules.disturbs(member, update) for member in producer.members + consumer.members):
             raise _Refusal("it reads a buffer that the fusion updates in place")
+    if limits.refuses and limits.refuses(producer, consumer, as_copy):
+        raise _Refusal("the TPU compiler wouldn't fuse it")
 
 
 def _check_multi_output(producer: Group, consumer: Group, limits: Limits) -> None:

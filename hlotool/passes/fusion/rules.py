@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from hlotool.analysis.effects import touches_host
 from hlotool.costmodel.layouts import LANES, has_tiles
-from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo import Instruction, Shape, opcodes
 from hlotool.hlo.attributes import slice_bounds
 from hlotool.hlo.shape import dtype_bits, is_float
 
@@ -20,7 +20,9 @@ class Read(IntEnum):
     """In another order or in part, as a slice or a matmul does."""
     REPEATED = 2
     """Each element many times, through a broadcast."""
-    IN_PLACE = 3
+    CUT = 3
+    """In pieces that aren't whole rows of tiles, which are cut from memory."""
+    IN_PLACE = 4
     """As the buffer that an update is written into."""
 
 
@@ -33,7 +35,12 @@ class Weight(IntEnum):
     """A matmul, a reduction or an update in place. It sets the loop, and is never computed twice."""
 
 
-HEAVIEST_PRODUCER = {Read.ALIGNED: Weight.ANCHOR, Read.SHUFFLED: Weight.COSTLY, Read.REPEATED: Weight.CHEAP}
+HEAVIEST_PRODUCER = {
+    Read.ALIGNED: Weight.ANCHOR,
+    Read.SHUFFLED: Weight.COSTLY,
+    Read.REPEATED: Weight.CHEAP,
+    Read.CUT: Weight.FREE,
+}
 
 MATMULS = frozenset({"convolution", "dot", "reduce-window"})  # the TPU compiler fuses all three alike
 
@@ -71,17 +78,21 @@ def weight(instruction: Instruction) -> Weight | None:
         return None
     if shape.dynamic or any(x.shape.dynamic or x.shape.is_tuple for x in instruction.operands):
         return None
-    if touches_host(instruction) or instruction.mentions("_xla_compute_type") or crosses_lanes(instruction):
+    if touches_host(instruction) or instruction.mentions("_xla_compute_type") or is_relayout(instruction):
         return None
     if opcode == "convert" and dtype_bits(shape.dtype) >= dtype_bits(instruction.operands[0].shape.dtype):
         return Weight.FREE
     return Weight.COSTLY if opcode in ("divide", "remainder") and is_float(shape.dtype) else found
 
 
-def crosses_lanes(instruction: Instruction) -> bool:
-    """Whether it moves data from lane to lane, which no fusion does on its way. It takes layouts to tell."""
-    if instruction.opcode not in ("copy", "slice") or not has_tiles(instruction.shape):
+def is_relayout(instruction: Instruction) -> bool:
+    """Whether it deals data out to other tiles, which no fusion does on its way. It takes layouts to tell."""
+    if instruction.opcode not in ("copy", "reshape", "slice", "transpose") or not has_tiles(
+        instruction.shape
+    ):
         return False
+    if instruction.opcode in ("reshape", "transpose"):
+        return True  # or it would be a bitcast
     source = instruction.operands[0]
     lanes = source.shape.minor_to_major[0]
     if instruction.opcode == "copy":
@@ -93,8 +104,17 @@ def crosses_lanes(instruction: Instruction) -> bool:
     )
 
 
+def _cuts_tiles(user: Instruction, whole: Shape) -> bool:
+    if user.opcode not in ("concatenate", "pad", "slice") or not has_tiles(whole) or not whole.dims:
+        return False
+    is_cut = any(whole.dims[d] != user.shape.dims[d] for d in whole.minor_to_major[:2])
+    return is_cut and whole.size_bytes >= _LEAST_SHIFTED_BYTES
+
+
 def read(user: Instruction, position: int) -> Read:
     if reads := _READS.get(user.opcode):
+        if _cuts_tiles(user, user.operands[position].shape):
+            return Read.CUT
         return reads[min(position, len(reads) - 1)]
     widest = user.operands[0] if user.opcode == "reduce" else user
     if (
