@@ -2,7 +2,8 @@
 
 Evidence: `benchmarks/fusion.py` compares the bytes that these fusions move with the compiled twins'. There
 a gated MLP's `silu(a) * b` is computed again in each matmul, but the gate's gradient, which would save no
-bytes, is written. So are the gradient of a softmax, and the exponentials that a batch of matmuls reads.
+bytes, is written. So are a softmax's gradient and the experts' gated activations. Measured attention
+takes three passes over its scores, so a softmax itself isn't written.
 """
 
 from __future__ import annotations
@@ -53,8 +54,10 @@ def _is_too_dear(producer: Group, consumer: Group, as_copy: bool) -> bool:
     if as_copy and sum(member.shape.dtype == "f32" for member in dear) > 1:
         return True
     batch = math.prod(matmul.shape.dims[: len(matmul.ints("lhs_batch_dims"))]) if matmul else 1
-    is_prologue = batch > 1 and reading(producer, consumer) != Read.ALIGNED
-    return is_prologue and any(member.opcode in opcodes.TRANSCENDENTAL for member in dear)
+    if batch == 1 or reading(producer, consumer) == Read.ALIGNED:
+        return False
+    inputs = sum(value.shape.element_count == producer.size for value in producer.reads)
+    return inputs > 1 and any(member.opcode in opcodes.TRANSCENDENTAL for member in dear)
 
 
 class _PricesByBytes(Prices):

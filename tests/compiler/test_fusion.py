@@ -38,8 +38,13 @@ def test_the_gradient_of_a_softmax_is_written():
 
 
 @pytest.mark.parametrize(("experts", "count"), [(1, 0), (8, 1)])
-def test_a_batch_of_matmuls_reads_its_activation_from_memory(experts, count):
-    assert written(lambda h, w: jnp.tanh(h) @ w, (experts, *BIG), (experts, 8192, 1024)) == count
+def test_the_experts_gated_activations_are_written(experts, count):
+    h = (experts, *BIG)
+    assert written(lambda a, b, w: (jnp.tanh(a) * b) @ w, h, h, (experts, 8192, 1024)) == count
+
+
+def test_attention_does_not_write_its_softmax():
+    assert written(lambda scores, v: jax.nn.softmax(scores) @ v, (8, *BIG), (8, 8192, 128)) == 0
 
 
 def test_halves_of_a_row_are_cut_and_joined_in_memory():
