@@ -153,7 +153,7 @@ def _joined(first: Groups, second: Groups) -> Groups:
 def _mark(part: Instruction) -> None:
     """All that is large, and is made for this slice alone."""
     least = max(_LARGE, 2 * part.shape.unpadded_bytes)
-    marked, pending = {part}, list(part.operands[:1])
+    marked, pending = {part}, [part.operands[0]]
     while pending:
         op = pending.pop()
         is_large = sum(leaf.unpadded_bytes for leaf in op.shape.leaves()) >= least
