@@ -19,7 +19,7 @@ from functools import reduce
 from hlotool.analysis.per_device import PerDevice
 from hlotool.compiler.partitioning import by_cpu_partitioner, by_the_user
 from hlotool.costmodel.estimate import Estimate
-from hlotool.hlo import Builder, Instruction, Module, Shape, opcodes
+from hlotool.hlo import Builder, Computation, Instruction, Module, Shape, opcodes
 from hlotool.hlo.groups import Groups, device_groups
 from hlotool.hlo.sources import op_name
 from hlotool.passes.cleanup.dead_code import remove_dead_instructions
@@ -30,6 +30,9 @@ _MARK = 'made_whole="true"'
 _WORTH_SAYING = 0.01
 _LARGE = 1 << 20
 _NOT_THE_PARTITIONERS_WORK = opcodes.CONTROL_FLOW | {"all-reduce", "constant", "opt-barrier", "parameter"}
+_REGROUPS = ("all-gather", "reshape")
+_MASKS = opcodes.ELEMENTWISE | {"broadcast", "concatenate", "reshape"}
+_MOST_MASKING_OPS = 32
 _DRAWN_WHOLE = (
     "Each device draws the whole of a sharded random array, as XLA does unless it has "
     "--flag xla_tpu_spmd_rng_bit_generator_unsafe=true."
@@ -45,6 +48,8 @@ def run(module: Module, context: PassContext) -> list[str]:
         return []
     parts = [op for op in module.find("dynamic-slice") if _is_own_part(op)]
     devices, assumed, left = PerDevice(module), [], []
+    for part in parts:
+        _skip_padding_of_a_draw(part)
     for part in parts:
         source = _through_tuple(part.operands[0])
         if by_the_user(source) or not (part.users or part.is_root):
@@ -62,8 +67,10 @@ def run(module: Module, context: PassContext) -> list[str]:
             left.append(part)
     for computation in {part.computation for part in parts}:
         remove_dead_instructions(computation)
-    for part in left:
-        _mark(part)
+        _mark(computation, left)
+    for indexing in module.find("gather", "scatter"):
+        if not by_the_user(indexing):
+            _mark_whole_batch(indexing)
     return assumed
 
 
@@ -80,6 +87,17 @@ def _differs_by_device(offset: Instruction, steps: int = 8) -> bool:
 
 def _through_tuple(value: Instruction) -> Instruction:
     return value.operands[0] if value.opcode == "get-tuple-element" else value
+
+
+def _skip_padding_of_a_draw(part: Instruction) -> None:
+    """An array that the devices don't divide is padded before it is sliced."""
+    pad = part.operands[0]
+    if pad.opcode == "pad" and pad.users == (part,) and not by_the_user(pad):
+        drawn = pad.operands[0]
+        fits = all(kept <= size for kept, size in zip(part.shape.dims, drawn.shape.dims, strict=True))
+        if fits and _through_tuple(drawn).opcode == "rng-bit-generator":
+            part.set_operand(0, drawn)
+            pad.computation.remove(pad)
 
 
 def _shrink(source: Instruction, dims: tuple[int, ...]) -> bool:
@@ -125,7 +143,7 @@ def _lies_in_own_shard(part: Instruction, devices: PerDevice) -> bool:
 
 def _exchange_lookup(part: Instruction) -> bool:
     value, groupings = part.operands[0], []
-    while value.opcode in ("all-gather", "reshape") and not by_the_user(value):
+    while value.opcode in _REGROUPS and not by_the_user(value):
         groupings += [device_groups(value)] if value.opcode == "all-gather" else []
         value = value.operands[0]
     if not groupings or value.shape.element_count != part.shape.element_count or not _is_looked_up(value):
@@ -150,21 +168,39 @@ def _joined(first: Groups, second: Groups) -> Groups:
     return tuple(sorted({tuple(sorted({d for device in group for d in peers[device]})) for group in first}))
 
 
-def _mark(part: Instruction) -> None:
-    """All that is large, and is made for this slice alone."""
-    least = max(_LARGE, 2 * part.shape.unpadded_bytes)
-    marked, pending = {part}, [part.operands[0]]
-    while pending:
-        op = pending.pop()
-        is_large = sum(leaf.unpadded_bytes for leaf in op.shape.leaves()) >= least
-        is_shared = not all(user in marked or _is_own_part(user) for user in op.users)
-        if op in marked or not is_large or is_shared or op.opcode in _NOT_THE_PARTITIONERS_WORK:
+def _mark(computation: Computation, parts: list[Instruction]) -> None:
+    """All that is large, and is made for these slices alone, back to where it was gathered."""
+    least = {part: max(_LARGE, 2 * part.shape.unpadded_bytes) for part in parts}
+    for op in reversed(computation.instructions):
+        if op.is_root or op.opcode in _NOT_THE_PARTITIONERS_WORK or not op.users:
             continue
-        marked.add(op)
-        pending += op.operands
-        others = (op.attr("frontend_attributes") or "{}")[1:-1]
-        if _MARK not in others:
-            op.attrs["frontend_attributes"] = "{" + ",".join(filter(None, [others, _MARK])) + "}"
+        is_gathered = any(user.opcode == "all-gather" for user in op.users)
+        if not all(user in least for user in op.users) or (is_gathered and op.opcode not in _REGROUPS):
+            continue
+        size = least.setdefault(op, min(least[user] for user in op.users))
+        if sum(leaf.unpadded_bytes for leaf in op.shape.leaves()) >= size:
+            _label(op)
+
+
+def _mark_whole_batch(indexing: Instruction) -> None:
+    """A gather or scatter of every device's indices, each device skipping those outside its shard."""
+    position = 1 if indexing.opcode == "gather" else len(indexing.operands) // 2
+    behind = [indexing.operands[position]]
+    for op in behind:  # which grows
+        if op.opcode in _MASKS and len(behind) < _MOST_MASKING_OPS:
+            behind += op.operands
+    gathers = [op for op in behind if op.opcode == "all-gather" and not by_the_user(op)]
+    if gathers and any(map(_differs_by_device, behind)):
+        updates = [op for op in indexing.operands[position + 1 :] if op.opcode == "all-gather"]
+        sums = [total for masked in indexing.users for total in masked.users if total.opcode == "all-reduce"]
+        for op in (indexing, *gathers, *updates, *(sums if indexing.opcode == "gather" else ())):
+            _label(op)
+
+
+def _label(op: Instruction) -> None:
+    others = (op.attr("frontend_attributes") or "{}")[1:-1]
+    if _MARK not in others:
+        op.attrs["frontend_attributes"] = "{" + ",".join(filter(None, [others, _MARK])) + "}"
 
 
 def with_doubts(estimate: Estimate) -> Estimate:
@@ -175,7 +211,7 @@ def with_doubts(estimate: Estimate) -> Estimate:
         return estimate
     worst = max(marked, key=lambda op: op.step_seconds).instruction
     sentence = (
-        f"For {seconds / estimate.step_seconds:.0%} of the step, each device makes arrays of which it keeps "
+        f"For {seconds / estimate.step_seconds:.0%} of the step, each device works on whole arrays and keeps "
         f"only a part, such as {worst.name} ({op_name(worst)}). The TPU's partitioner may avoid that. "
         "A sharding constraint or shard_map there would make sure."
     )

@@ -103,6 +103,9 @@ def _known(value: Any, callers: Callers, steps: int = _MOST_STEPS) -> Any:
         return _held_in(value, _spread(np.arange(min(dims[along], _MOST_ELEMENTS)), [along], len(dims)))
     if name == "constant":
         return _literal(op.attributes["value"], dims)
+    if name == "slice":  # as of `jnp.indices`, which stacks them
+        part = _sliced_back(op)
+        return None if part is None else _known(part, callers, steps - 1)
     if name not in ("add", "broadcast_in_dim", "compare", "convert", "reshape", "select"):
         return None
 
@@ -128,6 +131,19 @@ def _known(value: Any, callers: Callers, steps: int = _MOST_STEPS) -> Any:
     if name == "select":
         return np.where(*operands)
     return _held_in(value, sum(operands[1:], first.astype(np.int64)))
+
+
+def _sliced_back(op: Any) -> Any:
+    """The operand of a concatenation that this slice is the whole of, or None."""
+    joined = op.operands[0]
+    if not _is_made_by(joined, "stablehlo.concatenate") or set(op.attributes["strides"]) != {1}:
+        return None
+    start = op.attributes["start_indices"][joined.owner.attributes["dimension"].value]
+    for part in joined.owner.operands:
+        if start == 0 and _dims(part) == _dims(op.result):
+            return part
+        start -= _dims(part)[joined.owner.attributes["dimension"].value]
+    return None
 
 
 def _passed_to(argument: Any, callers: Callers) -> list[Any]:

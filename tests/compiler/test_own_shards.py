@@ -117,3 +117,26 @@ def test_anything_else_is_still_gathered_and_named(machine):
     estimate = hlotool.estimate(regrouped("x = f32[4096,1024] parameter(2)"), **machine)
     assert gathers(estimate)
     assert any("keeps only a part" in sentence for sentence in estimate.assumptions)
+
+
+def test_an_array_that_the_devices_dont_divide_is_drawn_by_shard_too():
+    module = sliced(
+        f"""key = u64[2] parameter(0)
+        both = (u64[2], u32[4094,4096]) rng-bit-generator(key), algorithm=rng_default, {NAMED}
+        bits = u32[4094,4096] get-tuple-element(both), index=1
+        filler = u32[] constant(0)
+        whole = u32[4096,4096] pad(bits, filler), padding=0_2x0_0, {NAMED}""",
+        "u32[1024,4096]",
+    )
+    assert drawn_rows(hlotool.estimate(module, flags=UNSAFE)) == 1024
+
+
+def test_an_op_with_several_results_is_named_too():
+    module = gathered(
+        f"""both = (f32[4096,4096], f32[4096,4096]) sort(all, all), dimensions={{0}}, to_apply=sum, {NAMED}
+        first = f32[4096,4096] get-tuple-element(both), index=0
+        second = f32[4096,4096] get-tuple-element(both), index=1
+        whole = f32[4096,4096] add(first, second), {NAMED}"""
+    )
+    (sentence,) = (each for each in hlotool.estimate(module).assumptions if "keeps only a part" in each)
+    assert "such as both" in sentence

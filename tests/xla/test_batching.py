@@ -21,6 +21,7 @@ def indexing(x, chosen):
     return {
         "gather": x[rows, chosen],
         "constant": x[np.arange(ROWS)[:, None], chosen + 1],
+        "stacked": x[jnp.indices(chosen.shape)[0], chosen + 2],
         "filled": x.at[rows, chosen + 5].get(mode="fill", fill_value=-1),
         "set": x.at[rows, chosen[:, :1]].set(7),
         "scanned": jax.lax.scan(route, x, length=2)[0],
@@ -38,6 +39,7 @@ def not_by_row(x, chosen):
 
     return {
         "reversed": x[np.arange(ROWS)[::-1, None], chosen],
+        "columns": x[jnp.indices(chosen.shape)[1], chosen],
         "shifted": x[rows + 1, chosen],
         "carried": jax.lax.scan(shift, rows, length=2)[1].sum(0),
         "diagonal": jnp.tile(x, 2)[rows, rows],
@@ -61,6 +63,7 @@ def test_indexing_by_row_stays_on_the_device_and_keeps_its_results(function, is_
     module = hlotool.parse(hlotool.dump(jax.jit(function, out_shardings=by_row), *shapes))
 
     assert (not module.find("all-gather", "all-reduce")) == is_local
+    assert any("keeps only a part" in each for each in hlotool.estimate(module).assumptions) != is_local
     results = Executable(portable(module))([each.reshape(4, ROWS // 4, -1) for each in arguments])
     for got, want in zip(results, jax.tree.leaves(jax.jit(function)(*arguments)), strict=True):
         np.testing.assert_array_equal(got.reshape(want.shape), want)
