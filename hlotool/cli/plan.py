@@ -16,10 +16,11 @@ from rich.console import Console
 from rich.table import Column
 
 from hlotool.cli.guard import keep_inputs
-from hlotool.cli.options import ScriptCommand, flags, format_option, script_arguments
+from hlotool.cli.options import ScriptCommand, flags, page_format_option, script_arguments
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.machine.options import ModelOptions, Option, options_of
 from hlotool.machine.prices import PRICE_OPTION
+from hlotool.report.html.plan import plan_html
 from hlotool.report.plan import plan_text
 from hlotool.report.text import json_text, printable
 from hlotool.tools.dump import PARTITIONERS
@@ -147,7 +148,7 @@ _OPTIONS = {
 @click.option(
     "--dumps", type=click.Path(path_type=Path), metavar="DIR", help="Write each candidate's HLO here."
 )
-@format_option
+@page_format_option()
 @click.option("--frontier", is_flag=True, help="Plot latency against cost.")
 @click.option("--all", "full", is_flag=True, help="List every candidate.")
 @output_option
@@ -171,6 +172,8 @@ def command(
         raise
     if form == "json":
         write_result(json_text(result.to_dict(), indent=2), output)
+    elif form == "html":
+        write_result(plan_html(result), output)
     else:
         write_result(plan_text(result, full=full, frontier=frontier, **terminal_style(output)), output)
     if status := result.exit_status:

@@ -13,7 +13,7 @@ from string import Template
 
 from hlotool.report.text import printable
 
-_COMMON = ("units", "dom", "store", "table", "axes", "shell")
+_COMMON = ("units", "dom", "store", "table", "axes", "shell", "panel")
 
 
 def document(title: str, data: object, scripts: Sequence[str], libraries: Sequence[str] = ("d3",)) -> str:

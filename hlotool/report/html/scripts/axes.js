@@ -1,4 +1,4 @@
-// The grid of a chart whose axes are both logarithmic.
+// What the scatter charts share: a grid whose axes are both logarithmic, and picking a point.
 
 /** Powers of ten while several are in view, and then finer. */
 function logTicks(scale) {
@@ -18,4 +18,12 @@ function drawAxes(svg, [x, xFormat, xTitle], [y, yFormat, yTitle]) {
     .call(d3.axisLeft(y).tickValues(logTicks(y)).tickFormat((tick) => yFormat(tick)).tickSize(left - right).tickPadding(8));
   svg.append("text").attr("x", (left + right) / 2).attr("y", bottom + 38).attr("text-anchor", "middle").text(xTitle);
   svg.append("text").attr("transform", `translate(12,${(top + bottom) / 2}) rotate(-90)`).attr("text-anchor", "middle").text(yTitle);
+}
+
+/** The one of `points` whose centre is nearest to the pointer, so that no circle hides another. */
+function nearestPoint(svg, event, points, place, reach) {
+  const pointer = d3.pointer(event, svg.node());
+  const away = (point) => Math.hypot(...place(point).map((at, axis) => at - pointer[axis]));
+  const nearest = d3.least(points, away);
+  return away(nearest) <= reach ? nearest : null;
 }

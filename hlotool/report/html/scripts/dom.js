@@ -43,19 +43,19 @@ function firstFew(items, most, render, label = (count) => `and ${countText(count
 }
 
 /** Flags or a command. No word is broken across lines, and one click selects it all. */
-function code(text) {
+function code(text, hasButton = false) {
   const words = el("code", text.split(" ").map((word, index) => [index > 0 && " ", el("span", word)]));
   const copy = () => {
     getSelection().selectAllChildren(words);
     navigator.clipboard.writeText(text).catch(() => {});  // where that is refused, it is at least selected
   };
-  return [words, /--xla|^hlotool /.test(text) && button("Copy", copy, ".copy")];
+  return [words, hasButton && button("Copy", copy, ".copy")];
 }
 
 /** Sentences, in which each run of flags is one piece of code. */
 function prose(text) {
   const flags = /((?<![\w-])--\w[\w-]*(?:=\S*\w)?(?: --\w[\w-]*(?:=\S*\w)?)*)/;
-  return text.split(flags).map((piece, index) => (index % 2 ? code(piece) : piece));
+  return text.split(flags).map((piece, index) => (index % 2 ? code(piece, piece.startsWith("--xla")) : piece));
 }
 
 const painters = new Map();

@@ -27,6 +27,7 @@ const secondsText = (seconds) => scaled(seconds, TIME_UNITS, seconds ? "ns" : "s
 const bytesText = (bytes) => scaled(bytes, BYTE_UNITS, "B");
 const flopsText = (flops) => scaled(flops, FLOP_UNITS, "FLOP");
 const percentText = (fraction) => `${(100 * fraction).toFixed(1)}%`;
+const likelyText = (range, format) => `likely ${range.map((end) => format(end)).join(" to ")}`;
 const signed = (value, format) => `${value > 0 ? "+" : value < 0 ? "\u2212" : ""}${format(Math.abs(value))}`;
 const plural = (count, noun) => `${countText(count)} ${noun}${count === 1 ? "" : "s"}`;
 const fileAndLine = (source) => source.split(/[/\\]/).at(-1);

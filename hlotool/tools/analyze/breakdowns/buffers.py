@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
+from hlotool.analysis.aliasing import arrays_of
 from hlotool.analysis.values import Value
 from hlotool.costmodel.estimate import Estimate
 from hlotool.costmodel.memory import LiveBuffer
-from hlotool.hlo import Instruction
+from hlotool.hlo import Instruction, Shape
 from hlotool.hlo.sources import op_name, source_location
 from hlotool.tools.analyze.breakdowns.origins import Origins
 from hlotool.tools.analyze.breakdowns.scopes import Scope, scope_path
@@ -45,7 +47,14 @@ def placed_buffers(estimate: Estimate, origins: Origins) -> list[list[PlacedBuff
 
 
 def _value(buffer: LiveBuffer) -> Value:
+    """A loop numbers its arrays in one row, though its state may hold the tuples of transfers under way."""
     instruction = buffer.instruction
-    element = instruction.shape.elements[buffer.index : buffer.index + 1]
-    is_result = [each.bare for each in element] == [buffer.shape.bare] and "-start" not in instruction.opcode
-    return Value(instruction, (buffer.index,) if is_result else ())
+    if instruction.opcode == "while":
+        return Value(instruction, _paths(instruction.shape)[buffer.index])
+    is_element = instruction.shape.is_tuple and not instruction.opcode.endswith("-start")
+    return Value(instruction, (buffer.index,) if is_element else ())
+
+
+@lru_cache(maxsize=8)
+def _paths(shape: Shape) -> list[tuple[int, ...]]:
+    return [path for path, _ in arrays_of(shape)]

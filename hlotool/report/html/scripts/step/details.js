@@ -1,46 +1,27 @@
-// The panel beside every view: the chosen instruction's cost, source, neighbours and tiles.
+// The chosen instruction's details: its cost, source, neighbours and tiles.
 
-const details = document.getElementById("details");
-let detailsOpener = null;
-
-function focusDetails() {
-  if (main.contains(document.activeElement)) detailsOpener = document.activeElement;
-  details.querySelector("h2").focus();
-}
-
-store.watch(["op", "at"], () => {
+keepPanel(["op", "at"], () => {
   const node = chosenNode();
-  const hadFocus = details.contains(document.activeElement);
-  details.hidden = !node;
-  details.replaceChildren(node ? opDetails(node) : "");
-  details.scrollTop = 0;
-  if (hadFocus && node) focusDetails();
-  else if (hadFocus) (detailsOpener?.checkVisibility() ? detailsOpener : shownView().element).focus();
-});
-
-const closeDetails = () => store.go({ op: "", at: "" });
-addEventListener("keydown", (event) => event.key === "Escape" && closeDetails());
-
-function opDetails(node) {
+  if (!node) return null;
   const run = chosenRun();
   const side = (direction) => {
     const found = neighbours(node, direction);
     return found.length > 0 && el("div.links", firstFew(found, GRAPH.fanOut, (other) => opLink(other, true)));
   };
-  const close = Object.assign(button("\u00d7", closeDetails), { ariaLabel: "Close", title: "Key: Esc" });
-  return el("div.panel",
-    el("header", el("h2", { tabIndex: -1 }, node.name), run && button("Show in timeline", showInTimeline), close),
-    el("div", factList(opFacts(node, run))),
-    el("div", el("h3", "Neighbours"), graphPicture(node), factList([["Reads", side("operands")], ["Read by", side("users")]])),
-    node.op?.tiles && el("div", tileDetails(node.op.tiles)),
-    node.kernel && el("div", blockDetails(node.kernel)),
-    el("div", el("h3", "In the dump"), factList([
+  const parts = [
+    factList(opFacts(node, run)),
+    [el("h3", "Neighbours"), graphPicture(node), factList([["Reads", side("operands")], ["Read by", side("users")]])],
+    node.op?.tiles && tileDetails(node.op.tiles),
+    node.kernel && blockDetails(node.kernel),
+    [el("h3", "In the dump"), factList([
       ["Opcode", node.opcode],
       ["Holds", node.op?.contents],
       ["Shape", el("span.code", node.shape)],
       ["Name in JAX", node.op?.opName && el("span.code", node.op.opName)],
-    ])));
-}
+    ])],
+  ];
+  return { title: node.name, action: run && button("Show in timeline", showInTimeline), parts };
+});
 
 function sourceFacts({ stack: [line, ...callers], op }) {
   const text = line && files.get(line.file)?.[line.number - 1];

@@ -23,7 +23,7 @@ function findingItem(finding) {
     el("div",
       el("strong", prose(finding.title)),
       el("div", prose(finding.remedy)),
-      finding.command && el("div", el("span.muted", "To see the effect: "), code(finding.command)),
+      finding.command && el("div", el("span.muted", "To see the effect: "), code(finding.command, true)),
       el("div.links",
         lineLink(lines[finding.line]),
         finding.scope && el("span.code.muted", finding.scope),

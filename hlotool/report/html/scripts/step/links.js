@@ -24,7 +24,7 @@ function selectionLink(key, text = countText(selections.get(key).list().length))
 function opLink(node, keepsRun = false) {
   return button(node.name, () => {
     store.go(keepsRun ? { op: node.name } : { op: node.name, at: "" });
-    focusDetails();
+    focusPanel();
   }, ".link.code.op-link");
 }
 

@@ -11,7 +11,6 @@ addView("overview", "Overview", (view) => {
     `collectives ${summary.collectives}`,
     "modelled, for one device and one step",
   ];
-  const likely = (range, format) => `likely ${range.map((end) => format(end)).join(" to ")}`;
   const incomplete = summary.unmodelled.length ? ", without what is not modelled" : "";
   const [peakTitle, peakTone] = FIT[summary.fit];
   const named = summary.breakdown.filter(([, seconds]) => seconds >= summary.seconds / 2000);
@@ -19,10 +18,10 @@ addView("overview", "Overview", (view) => {
     el("h1", summary.module),
     el("p.hint", facts.join(" \u00b7 ")),
     el("div.figures",
-      figureCard("Step time", secondsText(summary.seconds), likely(summary.range, secondsText) + incomplete),
+      figureCard("Step time", secondsText(summary.seconds), likelyText(summary.range, secondsText) + incomplete),
       figureCard("Utilisation", percentText(summary.utilisation), `of bf16 peak, ${flopsText(summary.matmulFlops)}`),
       figureCard("Exposed collectives", secondsText(summary.exposedSeconds), `${shareText(summary.exposedSeconds)} of the step`),
-      figureCard(peakTitle, bytesText(summary.peakBytes), `of ${bytesText(summary.capacity)}, ${likely(summary.peakRange, bytesText)}`, peakTone)),
+      figureCard(peakTitle, bytesText(summary.peakBytes), `of ${bytesText(summary.capacity)}, ${likelyText(summary.peakRange, bytesText)}`, peakTone)),
     el("section",
       stackedBar(summary.breakdown),
       legend(named.map(([name, seconds]) => [name, data.places[name] ?? name, `${secondsText(seconds)}, ${shareText(seconds)}`])),

@@ -1,4 +1,4 @@
-// The roofline: each op's FLOPs a second against its FLOPs a byte. The nearest centre is picked, so none is hidden.
+// The roofline: each op's FLOPs a second against its FLOPs a byte.
 
 const ROOFLINE = { height: 480, left: 92, right: 16, top: 12, bottom: 44, largestRadius: 18 };
 
@@ -24,12 +24,7 @@ addView("roofline", "Roofline", (view) => {
   const reset = () => svg.call(zoom.transform, d3.zoomIdentity);
   const choose = (point) => point && store.go({ op: nodes[point.nodes[0]].name, at: "" });
   const chooseNext = (by) => () => choose(points[points.indexOf(chosenPoint()) + by]);
-  const under = (event) => {
-    const pointer = d3.pointer(event, svg.node());
-    const away = (point) => Math.hypot(...place(point).map((at, axis) => at - pointer[axis]));
-    const nearest = d3.least(points, away);
-    return away(nearest) <= ROOFLINE.largestRadius + 4 ? nearest : null;
-  };
+  const under = (event) => nearestPoint(svg, event, points, place, ROOFLINE.largestRadius + 4);
 
   const hint = [
     "TensorCore ops under one device's published limits. A circle's area is its time per step; prefetched operands can lift it above the slope.", el("br"),
