@@ -43,7 +43,12 @@ def metadata(instruction: Instruction) -> dict[str, str]:
     if text is None and instruction.opcode not in ("while", "conditional"):
         inner = (i.attr("metadata") for callee in instruction.callees for i in reversed(callee.instructions))
         text = next(filter(None, inner), None)
-    return {key: unquote(value) for key, value in _FIELD.findall(text or "")}
+    return dict(_fields(text or ""))
+
+
+@lru_cache(maxsize=1 << 14)
+def _fields(text: str) -> dict[str, str]:
+    return {key: unquote(value) for key, value in _FIELD.findall(text)}
 
 
 def op_name(instruction: Instruction) -> str:

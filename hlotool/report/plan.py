@@ -25,7 +25,7 @@ from hlotool.tools.plan.ranking import figures_of
 from hlotool.tools.plan.results import ROWS, Entry, Plan, Ranking
 from hlotool.units import bytes_text, count_text, dollars_text, seconds_text
 
-_DROPPED = {
+DROPPED_TITLES = {
     "too-slow": "Over the limit on latency",
     "too-large": "Don't fit in HBM",
     "skipped": "Skipped",
@@ -46,12 +46,12 @@ def plan_text(
     for ranking in plan.rankings:
         parts += _ranking(ranking, plan, full)
         if plan.has_tokens and (frontier or ranking.max_latency):
-            parts += frontier_plot(ranking, partial(_name, plan=plan, hidden=plan.each))
+            parts += frontier_plot(ranking, partial(entry_name, plan=plan, hidden=plan.each))
     parts += [*_dropped(plan, full), *bullets("Notes", plan.notes, None if full else _MOST_NOTES)]
     text = render(parts, width=width, colour=colour)
     for ranking in plan.rankings:
         if ranking.best and ranking.best.launch:
-            title = f"To launch {_name(ranking.best, plan)}"
+            title = f"To launch {entry_name(ranking.best, plan)}"
             # The command stays on one line, to be copied.
             text += f"{render([heading(title)], width=width, colour=colour)}{ranking.best.launch}\n"
     return text
@@ -69,7 +69,7 @@ def _summary(plan: Plan) -> Parts:
         yield Text("No candidate can run.", style="bold red")
         return
     for start in range(0, len(plan.rankings), _MOST_SIDE_BY_SIDE):
-        columns = [_verdict(ranking, plan) for ranking in plan.rankings[start : start + _MOST_SIDE_BY_SIDE]]
+        columns = [verdict(ranking, plan) for ranking in plan.rankings[start : start + _MOST_SIDE_BY_SIDE]]
         table = grid(label_column(), *(prose_column() for _ in columns))
         for label in columns[0]:
             if any(cells := [printable(column[label]) for column in columns]):
@@ -78,14 +78,14 @@ def _summary(plan: Plan) -> Parts:
         yield table
 
 
-def _verdict(ranking: Ranking, plan: Plan) -> dict[str, str]:
+def verdict(ranking: Ranking, plan: Plan) -> dict[str, str]:
     best, complete = ranking.best, ranking.best_complete
     nobody = "none keeps to the limit on latency" if ranking.fitting else "none can run"
     return {
         "": ranking.group,
-        "Best": _name(best, plan, plan.each) if best else nobody,
+        "Best": entry_name(best, plan, plan.each) if best else nobody,
         "It takes": _pace(best) if best else "",
-        "Best complete": _name(complete, plan, plan.each) if complete and complete is not best else "",
+        "Best complete": entry_name(complete, plan, plan.each) if complete and complete is not best else "",
         "Its mesh": best.mesh_call if best and not plan.is_command else "",
         "Tokens a step": f"{count_text(best.tokens)}, from {best.tokens_from}"
         if best and best.tokens_from
@@ -98,7 +98,9 @@ def _verdict(ranking: Ranking, plan: Plan) -> dict[str, str]:
 def _largest(ranking: Ranking, plan: Plan) -> str:
     if not ((largest := ranking.largest) and ranking.sizes_differ):
         return ""
-    text = "the same" if largest is ranking.best else f"{_name(largest, plan, plan.each)}: {_pace(largest)}"
+    text = (
+        "the same" if largest is ranking.best else f"{entry_name(largest, plan, plan.each)}: {_pace(largest)}"
+    )
     return f"{text}; nothing larger was tried" if ranking.larger_may_fit else text
 
 
@@ -136,7 +138,7 @@ def _ranking(ranking: Ranking, plan: Plan, full: bool) -> Parts:
     )
     for entry in shown:
         cells = [text(value) if (value := read(entry)) else "-" for read, text in figures.values()]
-        name = _name(entry, plan, plan.each)
+        name = entry_name(entry, plan, plan.each)
         table.add_row(str(entry.rank), name, *cells, _runs(entry.tied_with), printable(entry.reason))
     yield heading(printable(ranking.group)) if ranking.group else Text()
     yield table
@@ -145,11 +147,11 @@ def _ranking(ranking: Ranking, plan: Plan, full: bool) -> Parts:
 
 
 def _dropped(plan: Plan, full: bool) -> Parts:
-    for status, title in _DROPPED.items():
+    for status, title in DROPPED_TITLES.items():
         entries = [entry for entry in plan.dropped if entry.status == status]
         names: dict[str, list[str]] = {}
         for entry in entries:
-            names.setdefault(entry.reason, []).append(_name(entry, plan))
+            names.setdefault(entry.reason, []).append(entry_name(entry, plan))
         table = grid(prose_column(), prose_column())
         for reason, found in list(names.items())[: None if full else _MOST_DROPPED]:
             table.add_row("\n".join(found) if full else first_few(found), printable(reason))
@@ -166,6 +168,6 @@ def _runs(ranks: tuple[int, ...]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _name(entry: Entry, plan: Plan, hidden: tuple[str, ...] = ()) -> str:
+def entry_name(entry: Entry, plan: Plan, hidden: tuple[str, ...] = ()) -> str:
     marks = "".join(f" ({mark})" for mark in entry.marks)
     return printable(entry.candidate.name([*plan.fixed_choices, *hidden])) + marks

@@ -32,6 +32,8 @@ _VERDICTS = {
     "doesn't fit": ("DOES NOT FIT", "bold red"),
 }
 _SMALLEST_SHARE = 0.005
+_NEGLIGIBLE_SHARE = 1e-5
+_SOURCE_WIDTH = 28
 _MOST_NOTES = 6
 _MOST_NAMES = 3
 _NAME_WIDTH = 30
@@ -101,7 +103,8 @@ def _breakdown(estimate: Estimate) -> Parts:
 
 def _costliest(estimate: Estimate, top: int) -> Parts:
     """The same op of each layer is one row."""
-    rows = [row for row in repeated_ops(placed_ops(estimate))[:top] if row.seconds] if top else []
+    weighty = placed_ops(estimate, _NEGLIGIBLE_SHARE * estimate.step_seconds)
+    rows = [row for row in repeated_ops(weighty)[:top] if row.seconds]
     if not rows:
         return
     figures = map(figure_column, ("in step", "runs", "each"))
@@ -110,7 +113,9 @@ def _costliest(estimate: Estimate, top: int) -> Parts:
         first, runs = row.ops[0], sum(placed.op.runs for placed in row.ops)
         each = sum(placed.op.runs * placed.op.seconds for placed in row.ops) / runs
         name = _shortened(first.op.name) + (f" +{len(row.ops) - 1}" if len(row.ops) > 1 else "")
-        where = " ".join(filter(None, (str(first.source or ""), row.label))) or "-"
+        line = str(first.source or "")
+        scope = row.label if len(line + row.label) < _SOURCE_WIDTH else row.label.rpartition("/")[2]
+        where = f"{line} {scope}".strip() or "-"
         times = seconds_text(row.seconds), f"{runs:,}", seconds_text(each)
         table.add_row(name, *times, first.op.resource, printable(where))
     yield Text()

@@ -7,9 +7,13 @@ import pytest
 import hlotool
 from hlotool.report.html import estimate_html
 from hlotool.report.html.diff import diff_html
+from hlotool.report.html.plan import plan_html
 from hlotool.tools.findings import Finding
+from hlotool.tools.plan.ranking import rank, rankings
+from hlotool.tools.plan.results import Plan
 from hlotool.units import bytes_text, seconds_text
 from tests.fixtures.steps import estimated, training_step, unrolled_step
+from tests.tools.plan.test_ranking import GOAL, MACHINE, numbered, trial
 
 MARKUP = "<img src=x onerror=document.title='owned'><!--<script>$title &amp;"
 HOSTILE = f"</script>{MARKUP}"
@@ -307,8 +311,9 @@ def test_and_more_shows_the_rest_and_a_thin_bar_has_a_tip(show, sample, step):
     more = int(re.search(r"and (\d+) more", reads.text_content())[1])
     reads.locator(".more").click()
     assert reads.locator(".op-link").count() == 3 + more
+    middle = page.evaluate("layOutLanes().get('tensorcore').top + 20")
     # In the whole step, no op of a layer is three pixels wide.
-    page.locator("#timeline canvas").first.hover(position={"x": 200, "y": 110})
+    page.locator("#timeline canvas").first.hover(position={"x": 200, "y": middle})
     assert re.search(r"this run.*trip \d+ of 16", page.text_content("#tooltip"))
 
 
@@ -425,3 +430,22 @@ def test_a_diff_shows_what_grew_and_leads_to_its_ops(show):
     page.click("#overview button:text('all-reduce')")
     assert column(page, "#changes", 1) == ["retimed: all-reduce, backwardruns 8 -> 16"]
     assert column(page, "#changes", 6) == [f"+{on_page(diff.by_family['all-reduce'])}"]
+
+
+@browser
+def test_a_plan_shows_its_ranking_its_frontier_and_what_was_dropped(show):
+    # The second is slower but cheaper than the first, the third loses to it in both, and the last is too large.
+    trials = [trial(1), trial(2, tokens=400), trial(3, tokens=400), trial(1, gib=64)]
+    candidates = numbered(trials)
+    ranked, dropped = rank(candidates, trials, {}, GOAL)
+    found = tuple(rankings(candidates, ranked, dropped, GOAL))
+    entries = {"ranked": tuple(ranked), "dropped": tuple(dropped), "rankings": found}
+    page = show(plan_html(Plan(machine=MACHINE, fixed_choices={}, notes=(HOSTILE,), **entries)))
+    assert page.locator(".candidate-link").all_text_contents() == ["a=4 n=1", "a=4 n=2", "a=4 n=0"]
+    assert column(page, "#ranking", 3) == ["200", "133", "100"]
+    assert page.locator(".chart text:text-matches('^#')").all_text_contents() == ["#3", "#1"]
+    assert HOSTILE in page.text_content("#ranking")
+    page.locator(".chart circle").last.click()
+    assert (page.text_content("#details h2"), fact(page, "Step")[:6]) == ("a=4 n=1", "2.00 s")
+    page.keyboard.press("2")
+    assert column(page, "#dropped", 1) == ["a=4 n=3"]

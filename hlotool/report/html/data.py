@@ -22,9 +22,9 @@ from hlotool.tools.analyze.breakdowns.blocks import kernel_blocks
 from hlotool.tools.analyze.breakdowns.buffers import PlacedBuffer, placed_buffers
 from hlotool.tools.analyze.breakdowns.drawing import Sheet, sheets
 from hlotool.tools.analyze.breakdowns.lines import Line, by_line, read_sources
-from hlotool.tools.analyze.breakdowns.model_parts import by_part
+from hlotool.tools.analyze.breakdowns.model_parts import UNNAMED, by_part
 from hlotool.tools.analyze.breakdowns.roofline import roofline
-from hlotool.tools.analyze.breakdowns.scopes import Scopes
+from hlotool.tools.analyze.breakdowns.scopes import scopes_of
 from hlotool.tools.diff.identity import families
 from hlotool.tools.findings import Finding
 
@@ -34,10 +34,10 @@ _Json = dict[str, Any]
 
 
 def page_data(estimate: Estimate, findings: Sequence[Finding], source_folders: Sequence[Path]) -> _Json:
-    scopes = Scopes(estimate.module)
-    ops, buffers = totals.placed_ops(estimate, scopes), placed_buffers(estimate, scopes.origins)
+    scopes = scopes_of(estimate)
+    ops, buffers = totals.placed_ops(estimate), placed_buffers(estimate, scopes.origins)
     lines = by_line(ops, (placed for alike in buffers for placed in alike))
-    page, kinds = _Page(estimate, scopes, list(lines)), families(ops)
+    page, kinds = _Page(estimate, list(lines)), families(ops)
     files = read_sources(lines, source_folders)
     return {
         "summary": summary(estimate),
@@ -49,6 +49,7 @@ def page_data(estimate: Estimate, findings: Sequence[Finding], source_folders: S
         "sheets": page.sheets(),
         "phases": [page.total(total) for total in totals.by_phase(ops)],
         "parts": [page.total(total) for total in by_part(ops, scopes.origins)],
+        "unnamedPart": UNNAMED,
         "kinds": [page.total(total) for total in totals.grouped(ops, kinds.__getitem__)],
         "layers": [page.total(total) for total in totals.by_layer(ops)],
         "roofline": page.roofline(),
@@ -90,8 +91,8 @@ def summary(estimate: Estimate) -> _Json:
 
 
 class _Page:
-    def __init__(self, estimate: Estimate, scopes: Scopes, lines: list[tuple[str, int]]) -> None:
-        self._estimate, self._origins = estimate, scopes.origins
+    def __init__(self, estimate: Estimate, lines: list[tuple[str, int]]) -> None:
+        self._estimate, self._origins = estimate, scopes_of(estimate).origins
         scheduled = (i for c in estimate.module.control_computations() for i in c.instructions)
         self._nodes = {instruction: index for index, instruction in enumerate(scheduled)}
         self._named = {instruction.name: index for instruction, index in self._nodes.items()}
@@ -110,17 +111,20 @@ class _Page:
         return self.stacks.setdefault(tuple(map(self._line, call_stack(instruction))), len(self.stacks))
 
     def nodes(self) -> list[list[object]]:
-        """Only those that a finding names are worth a search for their source: ops have had theirs."""
         return [
             [
                 _shortened(node.name),
                 self._text(node.opcode),
                 self._text(str(node.shape)),
                 [self._nodes[operand] for operand in dict.fromkeys(node.operands)],
-                self._stack(self._origins.described(node) if node.name in self._pointed_at else node),
+                self._stack(self._origins.described(node)) if self._is_sought(node) else 0,
             ]
             for node in self._nodes
         ]
+
+    def _is_sought(self, node: Instruction) -> bool:
+        """An op brings its own source, and most other instructions only pass values along."""
+        return node.name in self._pointed_at or node.opcode in opcodes.CONTROL_FLOW
 
     def op(self, placed: totals.PlacedOp, kind: str) -> list[object]:
         op, cost = placed.op, placed.op.cost

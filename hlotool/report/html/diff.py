@@ -7,7 +7,7 @@ from hlotool.report.html.data import summary
 from hlotool.report.html.document import document
 from hlotool.report.text import PHASE_TITLES, RESOURCE_TITLES
 from hlotool.tools.analyze.breakdowns.model_parts import by_part
-from hlotool.tools.analyze.breakdowns.scopes import Scopes
+from hlotool.tools.analyze.breakdowns.scopes import scopes_of
 from hlotool.tools.analyze.breakdowns.totals import by_phase, placed_ops
 from hlotool.tools.diff import Diff
 
@@ -20,8 +20,8 @@ def diff_html(diff: Diff) -> str:
 
 
 def _side(estimate: Estimate) -> dict[str, object]:
-    scopes = Scopes(estimate.module)
-    ops = placed_ops(estimate, scopes)
+    scopes = scopes_of(estimate)
+    ops = placed_ops(estimate)
     return summary(estimate) | {
         "phases": {PHASE_TITLES[total.label]: total.seconds for total in by_phase(ops)},
         "parts": {total.label: total.seconds for total in by_part(ops, scopes.origins)},

@@ -19,7 +19,7 @@ _SCOPES_NAMED = 3
 
 def checkpointed(step: Step) -> Iterator[Flaw]:
     """The gain is that of keeping only the results that fit, the dearest for their size first."""
-    phase = [op for op in step.estimate.ops if step.scopes.phase(op.instruction) == "recomputation"]
+    phase = [op for op in step.estimate.ops if step.scopes.is_recomputed(op.instruction)]
     total = step.share(sum(op.step_seconds for op in phase))
     repeated = {op for op in phase if not COMPILER_CLONE.search(op.name)}
     again = [op for op in step.ops if op.cost.core_seconds and op in repeated]

@@ -9,7 +9,7 @@ from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.costmodel.work import Work
 from hlotool.hlo import Instruction
-from hlotool.tools.analyze.breakdowns.scopes import Scopes
+from hlotool.tools.analyze.breakdowns.scopes import Scopes, scopes_of
 from hlotool.tools.analyze.matmuls import is_matmul, work_of
 
 _NEGLIGIBLE_SHARE = 1e-5
@@ -58,10 +58,10 @@ class Step:
     def share(self, seconds: float) -> float:
         return seconds / self.estimate.step_seconds if self.estimate.step_seconds else 0.0
 
-    @cached_property
+    @property
     def scopes(self) -> Scopes:
         """Each op's scope, phase and source, as every report gives them."""
-        return Scopes(self.estimate.module)
+        return scopes_of(self.estimate)
 
     @cached_property
     def matmuls(self) -> list[tuple[Work, list[OpEstimate]]]:

@@ -64,9 +64,14 @@ def _named(placed: PlacedOp, origins: Origins) -> str:
 
 def _called_in(instruction: Instruction) -> str:
     """The whole model is called from a loss function, so that counts only as the innermost call."""
-    calls = [_part(f"{each.function} {PurePosixPath(each.file).stem}") for each in call_stack(instruction)]
+    calls = [_part(f"{each.function} {_stem(each.file)}") for each in call_stack(instruction)]
     found = {*calls[:1], *(part for part in calls[1:] if part != "output and loss")}
     return next((part for part in _WORDS if part in found), "")
+
+
+@lru_cache(maxsize=1 << 10)
+def _stem(file: str) -> str:
+    return PurePosixPath(file).stem
 
 
 def _weights(placed: PlacedOp) -> Iterable[Instruction]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 from hlotool.analysis.arguments import arguments_of
@@ -21,6 +21,7 @@ class Origins:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._flow = ValueFlow(module)
+        self._sources = cache(self._flow.sources)
         self._described: dict[Instruction, Instruction] = {}
 
     def described(self, instruction: Instruction) -> Instruction:
@@ -71,7 +72,7 @@ class Origins:
     def _before(self, value: Value) -> Iterable[Value]:
         if value.instruction.opcode == "opt-barrier":
             return [Value(value.instruction.operands[0], value.path)]
-        return self._flow.sources(value) or map(Value, value.instruction.operands)
+        return self._sources(value) or map(Value, value.instruction.operands)
 
     def _after(self, value: Value) -> Iterator[Value]:
         for user in value.instruction.users:
@@ -91,7 +92,7 @@ class Origins:
         if instruction.opcode in ("async-done", "async-update"):
             start = instruction.operands[0]
             return [Value(start.callees[0].root if start.opcode == "async-start" else start, value.path)]
-        if instruction.opcode == "opt-barrier" or self._flow.sources(value):
+        if instruction.opcode == "opt-barrier" or self._sources(value):
             return self._before(value)
         if instruction.opcode == "parameter":  # of what an async-start wraps
             starts = self._async_starts.get(instruction.computation, ())

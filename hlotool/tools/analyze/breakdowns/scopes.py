@@ -6,8 +6,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from weakref import WeakKeyDictionary
 
 from hlotool.analysis.callers import control_callers
+from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.sources import op_name
 from hlotool.tools.analyze.breakdowns.origins import Origins
@@ -52,9 +54,10 @@ class Scopes:
         self._callers = control_callers(module)
         # XLA joins the stacks of merged ops with semicolons.
         self._stacks = {
-            each: op_name(each).partition(";")[0] if each.opcode != "parameter" else ""
+            each: op_name(each).partition(";")[0]
             for computation in module.control_computations()
             for each in computation
+            if each.opcode not in opcodes.FREE
         }
         self._has_gradient = any("transpose(jvp(" in stack for stack in self._stacks.values())
         outermost = Counter(found[0] for found in map(_OUTER_JIT.match, self._stacks.values()) if found)
@@ -74,15 +77,17 @@ class Scopes:
         return Scope(path, self.phase(instruction))
 
     def phase(self, instruction: Instruction) -> str:
+        return "recomputation" if self.is_recomputed(instruction) else self._direction(instruction)
+
+    def is_recomputed(self, instruction: Instruction) -> bool:
         own = self._stacks.get(instruction, "")
         if COMPILER_CLONE.search(instruction.name):
-            return "recomputation"
+            return True
         if instruction.opcode == "custom-call" and own and self._direction(instruction) == "backward":
             # JAX may name a backward kernel after the checkpoint, or leave that out of a repeated one.
             twins = self._forward_kernels.get(_operand_shapes(instruction), ())
-            is_repeat = twins if RECOMPUTED in own else not self._is_whole(own) and scope_path(own) in twins
-            return "recomputation" if is_repeat else "backward"
-        return "recomputation" if RECOMPUTED in own else self._direction(instruction)
+            return bool(twins) if RECOMPUTED in own else not self._is_whole(own) and scope_path(own) in twins
+        return RECOMPUTED in own
 
     def _is_whole(self, stack: str) -> bool:
         return bool(stack) and (stack.startswith(self._outer_jit) or "jvp(" in stack)
@@ -105,7 +110,7 @@ class Scopes:
             scope = Scope((), "")
             if computation in self._callers:
                 caller = self._callers[computation][-1]
-                stacks = [self._stacks[each] for c in caller.callees for each in c]
+                stacks = [self._stacks.get(each, "") for c in caller.callees for each in c]
                 stacks = [stack for stack in stacks if self._is_whole(stack)]
                 outer = self._around(caller.computation)
                 path = outer.path
@@ -121,7 +126,7 @@ class Scopes:
     def _before_gradient(self, computation: Computation) -> set[Instruction]:
         """What the model reads and no gradient leads to: JAX takes masks and tables out of the jvp."""
         if computation not in self._early:
-            stated = {each: _stated(self._stacks[each]) for each in computation}
+            stated = {each: _stated(self._stacks.get(each, "")) for each in computation}
             for each in computation.find(*opcodes.CONTROL_FLOW):
                 stated[each] = stated[each] or self._around(each.callees[-1]).phase
             late: set[Instruction] = set()
@@ -142,6 +147,16 @@ class Scopes:
             if each.opcode == "custom-call" and stack and self._direction(each) == "forward":
                 kernels.setdefault(_operand_shapes(each), set()).add(scope_path(stack))
         return kernels
+
+
+_SCOPES: WeakKeyDictionary[Estimate, Scopes] = WeakKeyDictionary()
+
+
+def scopes_of(estimate: Estimate) -> Scopes:
+    """Worked out once, for its findings and its reports."""
+    if estimate not in _SCOPES:
+        _SCOPES[estimate] = Scopes(estimate.module)
+    return _SCOPES[estimate]
 
 
 def _stated(stack: str) -> str:

@@ -13,7 +13,7 @@ from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.costmodel.timeline import Timeline
 from hlotool.hlo import Instruction
 from hlotool.hlo.sources import SourceLocation, source_location
-from hlotool.tools.analyze.breakdowns.scopes import PHASES, Scope, Scopes
+from hlotool.tools.analyze.breakdowns.scopes import PHASES, Scope, scopes_of
 
 _NUMBER = re.compile(r"\d+$")
 _ROUNDING = 1e-9
@@ -65,12 +65,13 @@ class Total:
         return 1, total
 
 
-def placed_ops(estimate: Estimate, scopes: Scopes | None = None) -> list[PlacedOp]:
+def placed_ops(estimate: Estimate, least_seconds: float = 0) -> list[PlacedOp]:
     """All that takes time, so that the parts add up to the step."""
-    scopes = scopes or Scopes(estimate.module)
+    scopes = scopes_of(estimate)
     return [
         PlacedOp(op, scopes.of(op.instruction), described, source_location(described))
         for op in (*estimate.ops, *_loop_delays(estimate))
+        if op.step_seconds >= least_seconds
         for described in [scopes.origins.described(op.instruction)]
     ]
 

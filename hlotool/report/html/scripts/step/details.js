@@ -29,7 +29,7 @@ function sourceFacts({ stack: [line, ...callers], op }) {
   return [
     ["Source", line && [lineLink(line), " ", el("span.muted", line.within), text && el("div.code.quote", text.trim()), added]],
     ["Called from", callers.length > 0 && el("div.links", firstFew(callers, 3, (caller) => lineLink(caller)))],
-    ["Scope", op?.scope],
+    ["Part, scope", [op?.part, op?.scope].filter(Boolean).join(", ")],
   ];
 }
 

@@ -48,5 +48,5 @@ function opRow(alike) {
 
 function opWords(op) {
   const { name, opcode, shape, stack } = op.node;
-  return [name, opcode, shape, stack[0]?.place, op.kind, op.contents, op.opName, op.resource, RESOURCE_NAMES[op.resource], op.phase];
+  return [name, opcode, shape, stack[0]?.place, op.kind, op.part, op.scope, op.contents, op.opName, op.resource, RESOURCE_NAMES[op.resource], op.phase];
 }

@@ -2,6 +2,11 @@
 
 const LANE_GAP = 6;
 const THINNEST_BOX = 3;
+/** Lanes that say what the TensorCore is at, each with its title and the label of an instruction. */
+const LABEL_LANES = {
+  part: ["Part of model", (node) => node.op?.part],
+  scope: ["Scope or line", (node) => node.op?.scope || lineText(node.stack[0])],
+};
 
 const barColour = (lane, resource) => (lane === "wait" ? "wait" : resource);
 
@@ -9,8 +14,9 @@ function layOutLanes() {
   const lanes = new Map();
   let top = 0;
   const [control, ...others] = Object.entries(data.laneTitles);
-  for (const [name, title] of [control, ["scope", "Scope or line"], ...others]) {
-    const rows = step.rows[name] || Number(["scope", "tensorcore", "wait"].includes(name));
+  const labelled = Object.entries(LABEL_LANES).filter(([, [, labelOf]]) => ops.some((op) => labelOf(op.node)));
+  for (const [name, title] of [control, ...labelled.map(([lane, [words]]) => [lane, words]), ...others]) {
+    const rows = step.rows[name] || Number(name in LABEL_LANES || name === "tensorcore" || name === "wait");
     if (!rows) continue;
     const rowHeight = name === "tensorcore" ? 56 : Math.min(24, 120 / rows);
     lanes.set(name, { title, top, rowHeight, height: rows * rowHeight });
@@ -19,18 +25,17 @@ function layOutLanes() {
   return lanes;
 }
 
-/** The stretches for which the TensorCore stays in one of the user's scopes or, without those, on one line. */
-function scopeSpans(sheet) {
-  if (sheet.scopeSpans) return sheet.scopeSpans;
+/** The stretches for which the TensorCore's ops and waits have one label. */
+function labelledSpans(sheet, labelOf) {
   const spans = [];
   for (const { lane, node, start, seconds } of sheet.bars) {
-    const label = node.op?.scope || lineText(node.stack[0]);
+    const label = labelOf(node);
     if (!label || (lane !== "tensorcore" && lane !== "wait")) continue;
     const last = spans.at(-1);
-    if (last?.label === label && start - last.start < 1.01 * last.seconds) last.seconds = start + seconds - last.start;
+    if (last?.label === label && start - last.start < 1.1 * last.seconds) last.seconds = start + seconds - last.start;
     else spans.push({ label, start, seconds });
   }
-  return (sheet.scopeSpans = spans);
+  return spans;
 }
 
 /** What is in view: boxes for the wide, and for the thin, how much of each pixel column each colour covers. */
@@ -41,10 +46,7 @@ class TimelinePicture {
     walkSheets(x, {
       sheet: (sheet, start, rows) => {
         for (const bar of sheet.bars) this.addBar(bar, start + bar.start, rows[bar.lane] + bar.row);
-        for (const { label, ...span } of scopeSpans(sheet)) {
-          const isWide = x(span.seconds) - x(0) >= THINNEST_BOX;
-          if (isWide) this.addBox("scope", 0, start + span.start, span.seconds, { label, colour: "control" });
-        }
+        this.addLabels(sheet, start);
       },
       trips: (nest, trip, count, start, rows) => {
         const seconds = (nest.seconds * count) / nest.trips;
@@ -58,6 +60,14 @@ class TimelinePicture {
         }
       },
     });
+  }
+
+  addLabels(sheet, start) {
+    sheet.labels ??= Object.entries(LABEL_LANES).flatMap(([lane, [, labelOf]]) => labelledSpans(sheet, labelOf).map((span) => ({ lane, ...span })));
+    const shortest = this.x.invert(this.left + THINNEST_BOX) - this.x.invert(this.left);
+    for (const { lane, label, seconds, start: offset } of sheet.labels) {
+      if (seconds >= shortest) this.addBox(lane, 0, start + offset, seconds, { label, brief: label.split("/").at(-1), colour: "control" });
+    }
   }
 
   addBar(bar, start, row) {
@@ -141,7 +151,7 @@ class TimelinePicture {
       context.globalAlpha = 1;
     }
     const room = Math.floor((width - 5) / 6.6);
-    const label = box.brief && room < box.label.length ? (room >= box.brief.length ? box.brief : "") : room > 5 ? clipped(box.label, room) : "";
+    const label = [box.label, box.brief].find((text) => text && text.length <= room) ?? (room > 7 && clipped(box.label, room));
     if (label && height >= 12) {
       context.fillStyle = "#fff";
       context.fillText(label, from + 3, top + height / 2 + 0.5, width - 5);

@@ -75,7 +75,7 @@ function drawRoofline(svg, width, transform, chosen) {
     const start = Math.min(index ? ceilings[0][1] / bandwidth : first, rate / bandwidth);
     const corners = [[start, start * bandwidth], [rate / bandwidth, rate], [Math.max(last, rate / bandwidth), rate]];
     plot.append("path").attr("class", index ? "roof higher" : "roof").attr("d", d3.line(([a]) => x(a), ([, b]) => y(b))(corners));
-    plot.append("text").attr("x", x(rate / bandwidth) - 14).attr("y", y(rate) - 2).attr("text-anchor", "end").text(`${name}, ${flopsText(rate)}/s`);
+    plot.append("text").attr("x", width - right - 6).attr("y", y(rate) - 4).attr("text-anchor", "end").text(`${name}, ${flopsText(rate)}/s`);
   });
   const along = Math.sqrt((first * ceilings[0][1]) / bandwidth);
   plot.append("text").attr("x", x(along) - 8).attr("y", y(along * bandwidth) - 8).attr("text-anchor", "end").text(`HBM, ${threeFigures(bandwidth / 1e12)} TB/s`);

@@ -96,6 +96,6 @@ class TimeView {
     const ticks = (this.width - GUTTER) / 130;
     const [size, unit] = unitFor(this.view[1], TIME_UNITS) ?? TIME_UNITS.at(-1);
     const digits = Math.min(d3.precisionFixed(d3.tickStep(...this.view, ticks) / size), 15);
-    this.axis.call(d3.axisBottom(this.x).ticks(ticks).tickSizeOuter(0).tickFormat((time) => `${(time / size).toFixed(digits)} ${unit}`));
+    this.axis.call(d3.axisBottom(this.x).tickValues(this.x.ticks(ticks).filter((time) => this.x(time) < this.width - 16)).tickSizeOuter(0).tickFormat((time) => `${(time / size).toFixed(digits)} ${unit}`));
   }
 }

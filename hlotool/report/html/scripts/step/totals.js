@@ -9,6 +9,7 @@ function addTotals(prefix, totals) {
   });
 }
 for (const name of ["parts", "kinds", "layers"]) addTotals(name, data[name]);
+for (const { label, nodes: indices } of data.parts) for (const node of nodesAt(indices)) node.op.part = label === data.unnamedPart ? "" : label;
 
 function phaseLegend() {
   return legend(data.phases.map(({ label, seconds }) => [label, data.phaseTitles[label], `${secondsText(seconds)}, ${shareText(seconds)}`]));
