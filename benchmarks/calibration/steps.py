@@ -1,23 +1,15 @@
-"""Whole training steps, each predicted with constants that were fitted without it."""
+"""Whole training steps, to which no constant of a time is fitted."""
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import lsq_linear
 from scipy.stats import t as student_t
 
 import hlotool
 from calibration.fitting import median_and_worst, table
 from hlotool.hlo import Module
-from hlotool.machine.fitting import rounded
-
-# Nothing but whole steps measures a kernel, so two constants are fitted here, for all chips together.
-# A point is (1 / kernel_vector_efficiency, kernel_overlap_loss): time is nearly linear in those.
-_START, _LOW, _HIGH = np.array([1.5, 0.5]), np.array([1.0, 0.0]), np.array([4.0, 1.0])
-_PULL_TO_START = 0.03  # the two trade off against each other, and seven steps can't tell them apart
-_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -45,41 +37,6 @@ def read_steps(shared):
     ]
 
 
-def _values(point):
-    return {"kernel_vector_efficiency": rounded(1 / point[0]), "kernel_overlap_loss": rounded(point[1])}
-
-
-class _Fitter:
-    def __init__(self, constants):
-        self._constants = constants
-        self._seconds = {}
-
-    def seconds(self, step, point):
-        values = _values(point)
-        key = step.name, *values.values()
-        if key not in self._seconds:
-            self._seconds[key] = step.estimate(
-                replace(self._constants.chip(step.case["chip"]), **values)
-            ).step_seconds
-        return self._seconds[key]
-
-    def _residuals(self, steps, point):
-        return np.array([math.log(self.seconds(step, point) / step.measured) for step in steps])
-
-    def fit(self, steps):
-        """Least squares on relative error, with the slopes taken once, at the start."""
-        at_start = self._residuals(steps, _START)
-        slopes = np.array(
-            [(self._residuals(steps, _START + 0.25 * unit) - at_start) / 0.25 for unit in np.eye(2)]
-        ).T
-        point = _START
-        for _ in range(_ROUNDS):
-            matrix = np.vstack([slopes, _PULL_TO_START * np.eye(2)])
-            wanted = np.concatenate([slopes @ point - self._residuals(steps, point), _PULL_TO_START * _START])
-            point = lsq_linear(matrix, wanted, bounds=(_LOW, _HIGH)).x
-        return point
-
-
 def _roofline(estimate):
     """Each op at the published bf16 peak or the published HBM bandwidth, and communication free."""
     machine = estimate.machine
@@ -92,11 +49,11 @@ def _roofline(estimate):
 
 
 def calibrate(steps, constants):
-    fitter, measured = _Fitter(constants), [step for step in steps if step.measured]
-    held_out = [fitter.seconds(step, fitter.fit([s for s in measured if s is not step])) for step in measured]
+    estimates = {step.name: step.estimate(constants.chip(step.case["chip"])) for step in steps}
+    measured = [step for step in steps if step.measured]
+    held_out = [estimates[step.name].step_seconds for step in measured]
     times = [step.measured for step in measured]
     source = f"{len(measured)} MaxText steps (AI-Hypercomputer/tpu-recipes and maxtext)"
-    constants.set("common", _values(fitter.fit(measured)), f"fitted to {source}")
     # Two or three steps a chip can't bound its error, so the chips share one interval.
     spread = math.sqrt(np.mean(np.log(np.divide(held_out, times)) ** 2))
     interval = round(
@@ -105,7 +62,6 @@ def calibrate(steps, constants):
     for chip in sorted({step.case["chip"] for step in measured}):
         constants.set(chip, {"step_error": interval}, f"the 98% prediction interval of {source}")
 
-    estimates = {step.name: step.estimate(constants.chip(step.case["chip"])) for step in steps}
     rooflines = [_roofline(estimates[step.name]) for step in measured]
     rows = [
         f"{step.name} | {step.measured:.2f} | {ours:.2f} | {ours / step.measured - 1:+.1%} "

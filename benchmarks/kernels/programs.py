@@ -1,7 +1,14 @@
-"""The program behind each row of kernel_times.csv. Needs tokamax 0.0.18, and only to fill the cache."""
+"""The program behind each row of kernel_times.csv. Only filling the cache needs tokamax.
+
+That is 0.0.18, which has rewritten the cross-entropy kernels that were measured. LOSS_KERNELS in the
+environment names their file in 0.0.12:
+_src/ops/linear_softmax_cross_entropy_loss/pallas_mosaic_tpu_kernel.py.
+"""
 
 import functools
+import os
 import re
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +19,6 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from tokamax._src.ops.attention import base as attention
 from tokamax._src.ops.attention import pallas_mosaic_tpu as forward
 from tokamax._src.ops.attention import pallas_mosaic_tpu_vjp as backward
-from tokamax._src.ops.linear_softmax_cross_entropy_loss import pallas_mosaic_tpu_kernel as loss
 from tokamax._src.ops.ragged_dot import pallas_mosaic_tpu as ragged
 
 from hlotool.machine.machine import resolve_machine
@@ -89,14 +95,19 @@ def tokamax_ragged_dot(shapes, blocks):
     return function, [*arrays(shapes["lhs"], shapes["rhs"]), integers(groups)]
 
 
+@functools.cache
+def loss_kernels():
+    return runpy.run_path(os.environ["LOSS_KERNELS"])
+
+
 def tokamax_loss(shapes, blocks):
-    function = loss.linear_softmax_cross_entropy_loss_fwd_pallas_mosaic_tpu
+    function = loss_kernels()["linear_softmax_cross_entropy_loss_fwd_pallas_mosaic_tpu"]
     arguments = arrays(shapes["x"], shapes["labels"], shapes["w"])
     return functools.partial(function, reduction=shapes["reduction"], **blocks), arguments
 
 
 def tokamax_loss_vjp(shapes, blocks):
-    function = loss.linear_softmax_cross_entropy_loss_bwd_pallas_mosaic_tpu
+    function = loss_kernels()["linear_softmax_cross_entropy_loss_bwd_pallas_mosaic_tpu"]
     arguments = arrays(shapes["dout"], *shapes["residuals"], shapes["x"], shapes["labels"], shapes["w"])
     return functools.partial(function, reduction=shapes["reduction"], **blocks), arguments
 

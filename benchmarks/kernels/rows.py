@@ -4,7 +4,9 @@ import csv
 import hashlib
 import json
 import lzma
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +28,16 @@ class Row:
     @property
     def family(self):
         return self.kernel.replace("pallas_mosaic_tpu_", "")
+
+    @property
+    def is_winner(self):
+        """Of tokamax's autotuner, which keeps no other blocks."""
+        return isinstance(self.shapes, dict)
+
+    @property
+    def is_input_gradient(self):
+        numbers = self.is_winner and self.shapes.get("ragged_dot_dimension_numbers")
+        return bool(numbers) and numbers["dot_dimension_numbers"][0][1] == [2]
 
     @property
     def group_sizes(self):
@@ -65,18 +77,34 @@ class Row:
 
 def read_rows(data):
     """Without those that don't state their blocks."""
+    by_source = defaultdict(list)
+    for line in csv.DictReader((data / "kernel_times.csv").read_text().splitlines()):
+        shapes = json.loads(line["shapes"]) if line["shapes"].startswith("{") else line["shapes"]
+        if blocks := json.loads(line["block_sizes"]):
+            row = Row(
+                line["chip"], line["kernel"], shapes, blocks, float(line["measured_seconds"]), line["notes"]
+            )
+            by_source[row.chip, line["source"], row.is_input_gradient].append(row)
+    # In an input gradient, some commits of tokamax mean by tile_k what others mean by tile_n.
+    # A source is read in the way in which its tiles fit their arrays better. Times play no part in that.
     return [
-        Row(
-            line["chip"],
-            line["kernel"],
-            json.loads(line["shapes"]) if line["shapes"].startswith("{") else line["shapes"],
-            blocks,
-            float(line["measured_seconds"]),
-            line["notes"],
-        )
-        for line in csv.DictReader((data / "kernel_times.csv").read_text().splitlines())
-        if (blocks := json.loads(line["block_sizes"]))
+        row
+        for (*_, ambiguous), rows in by_source.items()
+        for row in (min(rows, list(map(_swapped, rows)), key=_padding) if ambiguous else rows)
     ]
+
+
+def _swapped(row):
+    return replace(row, blocks=row.blocks | {"tile_k": row.blocks["tile_n"], "tile_n": row.blocks["tile_k"]})
+
+
+def _padding(rows):
+    sides = [
+        (size, row.blocks[name])
+        for row in rows
+        for size, name in zip(json.loads(row.shapes["rhs"][4:])[1:], ("tile_k", "tile_n"), strict=True)
+    ]
+    return sum(math.log(math.ceil(size / tile) * tile / size) for size, tile in sides)
 
 
 def lowered_file(row, cache):

@@ -9,11 +9,13 @@ from typing import Any
 
 from hlotool.analysis.arguments import Contents
 from hlotool.analysis.loops import peeled_trips
-from hlotool.costmodel import collectives, layouts, offload
+from hlotool.costmodel import collectives, layouts, offload, ragged
 from hlotool.costmodel.control import Control
 from hlotool.costmodel.cost import FREE, OpCost
 from hlotool.costmodel.custom_calls import BOOKKEEPING, CustomCallCost
 from hlotool.costmodel.estimate import Estimate
+from hlotool.costmodel.kernels import KernelOptions
+from hlotool.costmodel.kernels.timing import KernelTiming
 from hlotool.costmodel.kernels.work import KERNEL_TARGET, KernelWork
 from hlotool.costmodel.network import Network
 from hlotool.costmodel.recorded import used_vmem_bytes
@@ -56,6 +58,7 @@ class CostModel:
         compiled_vmem_limit: int | None = None,
         name_of: Callable[[Instruction], str] = lambda instruction: instruction.name,
         contents: Contents | None = None,
+        known: KernelOptions | None = None,
     ) -> None:
         """`compiled_vmem_limit` is the limit under which the dump's tiles and prefetches were chosen.
 
@@ -65,7 +68,7 @@ class CostModel:
         self.machine = machine
         self._trip_counts = dict(trip_counts or {})
         self._kernels = kernels
-        self._contents = contents or Contents()
+        self._contents, self._routing = contents or Contents(), known or KernelOptions()
         self._custom_calls = custom_calls or {}
         self._network = Network(machine)
         compiled_limit = compiled_vmem_limit or machine.vmem_limit
@@ -98,7 +101,11 @@ class CostModel:
             if opcode in ("send", "recv", "infeed", "outfeed"):
                 return collectives.message_cost(instruction, self._network)
             region = region_of([instruction], [instruction])
-            return _with_assumptions(self._region(region, instruction), region)
+            routing: tuple[str, ...] = ()
+            for node in region.nodes:
+                if node.opcode == "ragged-dot":
+                    node.group_ends, routing = ragged.group_ends(node, self._contents, self._routing)
+            return _with_assumptions(self._region(region, instruction), region, routing)
         except _MISFITS as error:
             raise _misfit(instruction, error) from error
 
@@ -174,7 +181,8 @@ class CostModel:
         if given := self._given(call):
             touched = sum(layouts.stored_bytes(n.shape) for n in (node, *node.operands))
             size = touched if given.hbm_bytes is None else given.hbm_bytes
-            cost = self._core.kernel(KernelWork(matmul_flops=given.flops, hbm_bytes=size, parallel=True))
+            work = KernelWork(matmul_flops=given.flops, hbm_bytes=size, parallel=True)
+            cost = KernelTiming(work, machine).cost()
             if given.seconds is None:
                 return cost
             # A time alone doesn't change what a kernel computes.
@@ -186,7 +194,7 @@ class CostModel:
             return None
         work = self._kernels(call)
         if work.core != "sparsecore" or not machine.sparsecores:
-            return self._core.kernel(work)
+            return KernelTiming(work, machine).cost()
         cores = offload.sparsecores_used(holder) if phase else machine.sparsecores
         transfer = offload.sparsecore_transfer("kernel", work.hbm_bytes, 0, cores, machine)
         return replace(
@@ -230,11 +238,11 @@ def _misfit(instruction: Instruction, error: Exception) -> HloError:
     )
 
 
-def _with_assumptions(cost: OpCost, region: Region) -> OpCost:
+def _with_assumptions(cost: OpCost, region: Region, routing: tuple[str, ...]) -> OpCost:
     marks = {mark for node in region.nodes for mark in node.shape.dynamic}
     said = [sentence for mark, sentence in _DYNAMIC_SIZES.items() if mark in marks]
     if cost.matmul_flops and any(node.opcode == "ragged-dot" for node in region.nodes):
-        said.append(_ONE_GROUP)
+        said += [_ONE_GROUP, *routing]
     return replace(cost, assumptions=(*cost.assumptions, *said)) if said else cost
 
 

@@ -14,7 +14,7 @@ _TOKEN = Shape("token")
 class Node:
     """An instruction inside a region, or with the opcode "input", a value that comes from outside."""
 
-    __slots__ = ("demand", "instruction", "opcode", "operands", "shape", "sides", "target")
+    __slots__ = ("demand", "group_ends", "instruction", "opcode", "operands", "shape", "sides", "target")
 
     def __init__(self, instruction: Instruction, opcode: str, shape: Shape, operands: list[Node]) -> None:
         self.instruction = instruction
@@ -26,6 +26,8 @@ class Node:
         """The fraction of its elements that the region needs."""
         self.sides: frozenset[str] = _NO_SIDES
         """The main matmul's operands that it feeds: "lhs", "rhs", both or neither."""
+        self.group_ends: Sequence[int] = ()
+        """Of a `ragged-dot` whose routing is known."""
 
 
 @dataclass(frozen=True)

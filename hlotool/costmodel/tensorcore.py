@@ -1,4 +1,4 @@
-"""The time of counted work on a device's TensorCores: a fusion, a single instruction or a kernel."""
+"""The time of counted work on a device's TensorCores: a fusion or a single instruction."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from typing import Any
 
 from hlotool.costmodel import layouts, pipeline
 from hlotool.costmodel.cost import FREE, OpCost
-from hlotool.costmodel.kernels.work import KernelWork
-from hlotool.costmodel.mxu import Matmul, extent, mxu_seconds
+from hlotool.costmodel.mxu import extent, mxu_seconds
 from hlotool.costmodel.pipeline import Stream, StreamedMatmul, TiledRun, overlapped
 from hlotool.costmodel.vpu import VectorWork, vector_seconds
 from hlotool.costmodel.work import Access, Work
@@ -119,43 +118,6 @@ class TensorCore:
             mxu_seconds=streamed.mxu_seconds,
             vpu_seconds=run.vector_seconds,
             hbm_seconds=hbm_bytes / machine.hbm_rate,
-            unmodelled=work.unmodelled,
-        )
-
-    def kernel(self, work: KernelWork) -> OpCost:
-        """Inside a kernel's step the matrix and vector units partly wait for each other's results."""
-        machine, chip = self._machine, self._chip
-        idle_cores = 1 if work.parallel else machine.compute_cores
-        products = [
-            Matmul(p.count, p.m, p.n, p.k, p.lhs_dtype, p.rhs_dtype, p.precision or "default")
-            for p in work.matmuls
-        ]
-        mxu = sum(mxu_seconds(product, machine, may_swap=False) for product in products)
-        if not products:
-            mxu = work.matmul_flops / (
-                chip.peak_bf16_flops / chip.cores * machine.compute_cores * chip.mxu_efficiency
-            )
-        counts = VectorWork(0, work.vector_ops, work.transcendentals, work.cross_lane_elements)
-        vector = vector_seconds(counts, machine, chip.kernel_vector_efficiency)
-        stepping = work.steps * chip.kernel_step_seconds / machine.compute_cores
-        compute = (overlapped(mxu, vector, chip.kernel_overlap_loss) + stepping) * idle_cores
-        memory = work.hbm_bytes / machine.hbm_rate
-        ends = min((work.first_block_bytes + work.last_block_bytes) / machine.hbm_rate, memory)
-        remote = work.remote_bytes / (chip.link_bandwidth * chip.link_efficiency)
-        seconds = chip.op_seconds + ends + max(overlapped(compute, memory - ends, chip.overlap_loss), remote)
-        loads = {"mxu": mxu * idle_cores, "hbm": memory, "vpu": vector * idle_cores}
-        return OpCost(
-            seconds,
-            max(loads, key=loads.__getitem__),
-            matmul_flops=work.matmul_flops,
-            vector_flops=work.vector_ops + work.transcendentals,
-            hbm_bytes=work.hbm_bytes,
-            vmem_bytes=work.vmem_bytes,
-            mxu_seconds=loads["mxu"],
-            vpu_seconds=loads["vpu"],
-            hbm_seconds=memory,
-            is_kernel=True,
-            assumptions=work.assumptions,
             unmodelled=work.unmodelled,
         )
 

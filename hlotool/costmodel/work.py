@@ -116,7 +116,9 @@ def _find_matmuls(nodes: list[Node], work: Work) -> None:
             lhs, rhs = (operand.shape for operand in node.operands[:2])
             matmul = matmul_of(node.instruction, lhs, rhs, node.shape)
             if node.opcode == "ragged-dot":
-                matmul = ragged.grouped(matmul, node, work.vector.setdefault("", VectorWork()))
+                matmul = ragged.grouped(
+                    matmul, node, work.vector.setdefault("", VectorWork()), node.group_ends
+                )
             found.append((matmul, node))
         elif node.target and (called := library_matmul(node)):
             found.append((called, node))

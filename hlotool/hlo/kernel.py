@@ -81,6 +81,14 @@ class Copy:
     dims: tuple[Value, ...]
     bits: int
     remote: bool = False
+    semaphore: int | None = None  # its buffer, if that holds only one: a pipeline has one for each slot
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """For the copies that signal a `Copy.semaphore`."""
+
+    semaphore: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +127,7 @@ class While:
     body: Region
 
 
-Statement = Scalar | Load | Store | Copy | If | For | While | Region
+Statement = Scalar | Load | Store | Copy | Wait | If | For | While | Region
 
 
 @dataclass(frozen=True, slots=True)

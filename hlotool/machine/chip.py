@@ -96,6 +96,12 @@ class Chip:
     op_seconds: float
     tile_seconds: float
     kernel_step_seconds: float
+    kernel_mxu_efficiency: float
+    kernel_lone_vector_efficiency: float
+    mxu_latency_cycles: float
+    mxu_f32_cycles: float
+    dma_seconds: float
+    dma_issue_cycles: float
     strided_piece_seconds: float
     gather_row_seconds: float
     gather_piece_seconds: float

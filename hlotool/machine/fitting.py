@@ -22,6 +22,7 @@ BOUNDS = {
     "hbm_write_efficiency": (0.5, 1.0),
     "overlap_loss": (0.0, 1.0),
     "vector_overlap_loss": (0.0, 1.0),
+    "kernel_mxu_efficiency": (0.3, 1.0),
     "kernel_vector_efficiency": (0.2, 1.0),
     "kernel_overlap_loss": (0.0, 1.0),
     "tile_seconds": (0.0, 3e-6),
@@ -51,26 +52,34 @@ def fit(chip: Chip, names: Sequence[str], measured: Measurements, pull: float = 
 
     `pull` holds them to the chip's own: to move one across its bounds counts as an error of that size.
     """
-    from scipy.optimize import least_squares
-
     if not names:
         return {}
-    low, high = np.array([BOUNDS[name] for name in names]).T
-    own = (np.array([getattr(chip, name) for name in names]) - low) / (high - low)
+    bounds = [BOUNDS[name] for name in names]
+    own, spans = np.array([getattr(chip, name) for name in names]), np.ptp(bounds, axis=1)
 
-    def values(position: Any) -> dict[str, Any]:
-        return dict(zip(names, map(float, low + position * (high - low)), strict=True))
+    def residuals(values: list[float]) -> Any:
+        changed: dict[str, Any] = dict(zip(names, values, strict=True))
+        errors = measured.weights * measured.log_ratios(replace(chip, **changed))
+        return np.concatenate([errors, pull * (values - own) / spans])
 
-    def residuals(position: Any) -> Any:
-        errors = measured.weights * measured.log_ratios(replace(chip, **values(position)))
-        return np.concatenate([errors, pull * (position - own)])
+    return dict(zip(names, best_within(bounds, residuals), strict=True))
 
-    # From the middle of the bounds, so that the result doesn't depend on an earlier fit.
-    start = np.full(len(names), 0.5)
+
+def best_within(bounds: Sequence[tuple[float, float]], errors: Callable[[list[float]], Any]) -> list[float]:
+    """From the middle of the bounds, so that the result doesn't depend on an earlier fit."""
+    from scipy.optimize import least_squares
+
+    low, high = np.array(bounds).T
     best = least_squares(
-        residuals, start, bounds=(0, 1), loss="soft_l1", f_scale=_OUTLIER_ERROR, diff_step=1e-3, ftol=1e-5
+        lambda position: errors((low + position * (high - low)).tolist()),
+        np.full(len(bounds), 0.5),
+        bounds=(0, 1),
+        loss="soft_l1",
+        f_scale=_OUTLIER_ERROR,
+        diff_step=1e-3,
+        ftol=1e-5,
     )
-    return {name: rounded(value) for name, value in values(best.x).items()}
+    return [rounded(value) for value in low + best.x * (high - low)]
 
 
 def rounded(value: float) -> float:

@@ -60,3 +60,30 @@ def test_the_programs_own_tiling_sets_the_rows_that_run_twice():
 
     tiled = mxu_seconds(', frontend_attributes={ragged_dot_tiling="128,1024,1024"}')
     assert tiled / mxu_seconds("") == pytest.approx((4096 + 8 * 128) / (4096 + 8 * 512))
+
+
+ROUTED = """HloModule m, num_partitions=4
+ENTRY e {
+  x = bf16[1024,512] parameter(0)  room = bf16[4096,512] parameter(1)  w = bf16[4,512,512] parameter(2)
+  sizes = s32[4] parameter(3)  t = s32[4] parameter(4)
+  got = bf16[4096,512] ragged-all-to-all(x, room, t, t, t, t), replica_groups={{0,1,2,3}}, channel_id=1
+  y = bf16[4096,512] negate(got)
+  ROOT z = bf16[4096,512] ragged-dot(y, w, sizes), lhs_contracting_dims={1}, rhs_contracting_dims={1},
+    lhs_ragged_dims={0}, rhs_group_dims={0}
+}"""
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "tiles"),
+    [
+        ({}, 1024, 2 + 3),
+        ({"group_imbalance": 2}, 2048, 4 + 3),
+        ({"values": {"sizes": [512, 0, 1024, 0]}}, 1536, 3),
+        ({"values": {"group_sizes": 1024}}, 4096, 8),
+    ],
+)
+def test_only_the_rows_that_routing_fills_are_multiplied(options, rows, tiles):
+    found = hlotool.estimate(hlotool.parse(ROUTED), chip="v5e", **options)
+    assert found.matmul_flops == pytest.approx(2 * rows * 512 * 512)
+    rate = found.machine.peak_flops * found.machine.chip.mxu_efficiency
+    assert sum(op.cost.mxu_seconds for op in found.ops) == pytest.approx(2 * tiles * 512**3 / rate)

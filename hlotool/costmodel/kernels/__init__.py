@@ -44,6 +44,10 @@ class KernelOptions:
         if self.attention_window is not None and self.attention_window < 1:
             raise HloError(f"the attention window must be at least 1, not {self.attention_window}")
 
+    @property
+    def sizes(self) -> Sequence[int] | None:
+        return self.values.get("group_sizes", self.group_sizes)
+
 
 _DEFAULTS = KernelOptions()
 _WORTH_SAYING = 1.01
@@ -155,11 +159,10 @@ def _with_given_tables(call: Call, values: Mapping[str, Sequence[int]]) -> Call:
 
 
 def _count(call: Call, peers: Iterable[Call], options: KernelOptions) -> KernelWork | str:
-    sizes = options.values.get("group_sizes", options.group_sizes)
     try:
         inputs = (
             attention_inputs(call, peers, options.attention_window)
-            or grouped_inputs(call, options.group_imbalance, sizes)
+            or grouped_inputs(call, options.group_imbalance, options.sizes)
             or paged_inputs(call, options.values.get("lengths"))
             or plain_inputs(call)
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,6 +27,8 @@ class UncountableError(Exception):
 @dataclass(frozen=True)
 class Counts:
     events: Mapping[Event, float]
+    steps: Mapping[tuple[str, int, int], float]
+    """By "grid" or "pipeline", whether matrices are multiplied meanwhile, and about how many bytes move."""
     sampled: bool
 
     def __getitem__(self, kind: str) -> float:
@@ -57,10 +60,11 @@ def _run(
         exec("\n".join(translation.program.render()), namespace)
         memory = [dict(enumerate(tables.get(number, ()))) for number in range(len(kernel.buffers))]
         counts = [0.0] * len(translation.events)
-        namespace["run"](_steps(axes), memory, counts, _Fuel())
+        kinds: defaultdict[tuple[str, int, int], float] = defaultdict(float)
+        namespace["run"](_steps(axes), memory, counts, kinds, _Fuel())
     except (ArithmeticError, LookupError, RecursionError, SyntaxError, ValueError) as error:
         raise UncountableError(f"its scalar program can't be run ({error})") from error
-    return Counts(dict(zip(translation.events, counts, strict=True)), sampled)
+    return Counts(dict(zip(translation.events, counts, strict=True)), dict(kinds), sampled)
 
 
 class _Fuel:

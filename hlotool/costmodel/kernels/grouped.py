@@ -55,9 +55,9 @@ def local_offsets(
     call: Call, grouped: Grouped, imbalance: float, sizes: Sequence[int] | None
 ) -> tuple[list[int], tuple[str, ...]]:
     """Where the groups start and end, from this device's first on, and what that assumes."""
-    known = _known_offsets(call, grouped, sizes)
+    known = known_offsets(call.tables.get(grouped.first), grouped, sizes)
     if known is None:
-        return _routed(grouped, call.filled_rows, imbalance)
+        return assumed_offsets(grouped, call.filled_rows, imbalance)
     first = min(max(call.tables.get(grouped.last, [0])[0], 0), grouped.groups - grouped.local)
     return known[0][first:] + known[0][-1:] * first, known[1]
 
@@ -113,11 +113,11 @@ def recognise_grouped(call: Call) -> Grouped | None:
     )
 
 
-def _known_offsets(
-    call: Call, grouped: Grouped, sizes: Sequence[int] | None
+def known_offsets(
+    constant: Sequence[int] | None, grouped: Grouped, sizes: Sequence[int] | None
 ) -> tuple[list[int], tuple[str, ...]] | None:
+    """From the `sizes` that the user gives, or else from the table that the run has."""
     if sizes is None:
-        constant = call.tables.get(grouped.first)
         if not constant or not any(constant):
             return None
         offsets = constant if grouped.tiles else [0, *itertools.accumulate(constant)]
@@ -131,7 +131,9 @@ def _known_offsets(
     return [0, *itertools.accumulate(sizes)], ("Grouped matmuls have the group sizes that were given.",)
 
 
-def _routed(grouped: Grouped, filled: int | None, imbalance: float) -> tuple[list[int], tuple[str, ...]]:
+def assumed_offsets(
+    grouped: Grouped, filled: int | None, imbalance: float
+) -> tuple[list[int], tuple[str, ...]]:
     """The busiest groups have `imbalance` times the mean: this device's, or one where it has them all."""
     groups, local, rows, tile = grouped.groups, grouped.local, grouped.rows, grouped.tile
     busy = local if local < groups else 1

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hlotool.costmodel.kernels.call import Call, Inputs
 from hlotool.costmodel.kernels.counting import Counts
-from hlotool.costmodel.kernels.work import KernelWork
+from hlotool.costmodel.kernels.work import KernelWork, Steps
 from hlotool.costmodel.layouts import LANES, SUBLANES
 from hlotool.hlo.kernel import Buffer, Copy, Matmul
 from hlotool.hlo.shape import round_up
@@ -31,7 +31,8 @@ def total(call: Call, inputs: Inputs, counts: Counts) -> KernelWork:
             products[replace(matmul, count=1)] += matmul.count * runs
     matmuls = tuple(replace(matmul, count=count) for matmul, count in products.items())
     flops = sum(matmul.flops for matmul in matmuls)
-    step = max("grid step", "pipeline step", key=lambda kind: counts[kind])
+    step = max("grid", "pipeline", key=lambda kind: sum(each.count for each in _steps(counts, kind)))
+    steps = _steps(counts, step)
     reads, writes = _traffic(call, counts)
     notes = [note.format(kernel.name) for kind, note in _GUESSES.items() if counts[kind]]
     if counts.sampled:
@@ -52,8 +53,13 @@ def total(call: Call, inputs: Inputs, counts: Counts) -> KernelWork:
         remote_bytes=remote,
         first_block_bytes=sum(size / moves for size, moves in reads),
         last_block_bytes=sum(size / moves for size, moves in writes),
-        steps=counts[step],
-        active_steps=counts[f"active {step}"] or counts[step],
+        steps=sum(each.count for each in steps),
+        active_steps=counts[f"active {step}"] or sum(each.count for each in steps),
+        regions=tuple(works),
+        step_kinds=steps,
+        dmas=sum(moves for _, moves in counts.of("copy")),
+        stalls=counts["stall"],
+        stalled_bytes=counts["stalled bytes"],
         parallel=any(
             kind in ("parallel", "core_parallel") and size > 1
             for kind, size in zip(kernel.semantics, inputs.grid, strict=True)
@@ -62,6 +68,14 @@ def total(call: Call, inputs: Inputs, counts: Counts) -> KernelWork:
         core=kernel.core,
         assumptions=(*call.assumptions, *inputs.assumptions, *notes),
         unmodelled=_UNKNOWN_LOOP if counts["unknown loop"] else None,
+    )
+
+
+def _steps(counts: Counts, wanted: str) -> tuple[Steps, ...]:
+    return tuple(
+        Steps(count, bool(multiplies), moved)
+        for (kind, multiplies, moved), count in counts.steps.items()
+        if kind == wanted and count
     )
 
 

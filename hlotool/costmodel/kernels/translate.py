@@ -48,7 +48,7 @@ class Translation:
     def __init__(self, kernel: k.Kernel, grid: Sequence[int], opaque: set[str | int]) -> None:
         self.kernel, self.opaque = kernel, opaque
         self.events: dict[Event, int] = {}
-        self.program = Line("def run(steps, memory, counts, spend):", (), None, None)
+        self.program = Line("def run(steps, memory, counts, kinds, spend):", (), None, None)
         #: For each grid axis, the positions that the code singles out, or None if all may differ.
         self.special: list[set[int] | None] = [set() for _ in grid]
         self._values: dict[k.Value, k.Value] = {k.grid_size(axis): size for axis, size in enumerate(grid)}
@@ -56,6 +56,7 @@ class Translation:
         self._values.update({k.grid_index(axis): 0 for axis in range(len(grid)) if grid[axis] == 1})
         self._names = (f"x{number}" for number in itertools.count())
         self._stored = {each.buffer for each in walk(kernel.body) if isinstance(each, k.Store)}
+        self._waits = any(isinstance(each, k.Wait) for each in walk(kernel.body))
         self._unknown_stops: set[k.Value] = set()
         self._singled_out: dict[Line, int] = {}
         self._loops: list[tuple[Line, str, str, set[str]]] = []
@@ -63,12 +64,13 @@ class Translation:
         for number in range(len(kernel.buffers)):
             self.program.add(f"m{number} = memory[{number}]", defines=f"m{number}")
             self.program.add(f"last{number} = None", defines=f"last{number}")
-        self.program.add("active = 0")
+        self.program.add("active = was_active = moved = 0")
+        self.program.add("just_started = {}")
         positions = "".join(f"g{axis}, " for axis in range(len(grid)))
         scope = _Scope(self.program.add(f"for ({positions}), weight in steps:"), "weight", {})
         fetches = {self._fetch(number, scope) for number in range(kernel.arguments)}
         self._region(kernel.body, (), scope)
-        self._end_step("grid step", scope)
+        self._end_step("grid", scope)
         mark_live(self.program)
         self._multiply_out_loops()
         self._classify_axes(fetches)
@@ -84,9 +86,14 @@ class Translation:
         scope.line.add(f"counts[{slot}] += {' * '.join(map(str, [scope.weight, *factors]))}", factors)
 
     def _end_step(self, kind: str, scope: _Scope) -> None:
-        self._count(Event(kind), scope)
+        """A grid's blocks arrive during the step before. A written pipeline starts them in that one."""
+        beside, weight = "was_active" if kind == "grid" else "active", scope.weight
+        scope.line.add(f"kinds[{kind!r}, {beside}, {weight} and round(moved / {weight})] += {weight}")
         self._count(Event(f"active {kind}"), scope, ["active"])
-        scope.line.add("active = 0")
+        scope.line.add("was_active, active, moved = active, 0, 0")
+
+    def _move(self, dims: Values, bits: int, scope: _Scope) -> None:
+        scope.line.add(f"moved += {' * '.join(map(str, [scope.weight, bits / 8, *dims]))}", dims)
 
     def _fetch(self, number: int, scope: _Scope) -> Line | None:
         """A block moves whenever its position differs from that of the step before."""
@@ -100,12 +107,15 @@ class Translation:
         changed = scope.line.add(f"if last{number} != (now := {now}):", [*position, f"last{number}"])
         changed.add(f"last{number} = now")
         self._count(Event("block", number), replace(scope, line=changed))
+        self._move(buffer.dims, buffer.bits, replace(scope, line=changed))
         return changed
 
     def _region(self, region: k.Region, arguments: Values, scope: _Scope) -> list[k.Value]:
         self._bind(region.arguments, arguments)
         if region.work != k.Work():
             self._count(Event("work", region.work), scope)
+            if self._waits:
+                scope.line.add("just_started.clear()")
             if region.work.matmuls:
                 scope.line.add("active = 1")
         for statement in region.statements:
@@ -176,6 +186,19 @@ class Translation:
             self._count(Event("unsized copy", copy), scope)
         else:
             self._count(Event("copied elements", copy), scope, dims)
+            if "hbm" in (self.kernel.buffers[end].space for end in (copy.source, copy.target)):
+                self._move(dims, copy.bits, scope)
+                if copy.semaphore is not None and not copy.remote:
+                    size = " * ".join(map(str, [scope.weight, copy.bits / 8, *dims]))
+                    held = f"just_started.get({copy.semaphore}, 0)"
+                    scope.line.add(f"just_started[{copy.semaphore}] = {held} + {size}", dims)
+
+    def _wait(self, wait: k.Wait, scope: _Scope) -> None:
+        """What was started since the last piece of work overlaps nothing."""
+        stalled = scope.line.add(f"if {wait.semaphore} in just_started:")
+        self._count(Event("stall"), replace(scope, line=stalled))
+        size = f"just_started.pop({wait.semaphore})"
+        self._count(Event("stalled bytes"), replace(scope, line=stalled, weight=size))
 
     def _if(self, branch: k.If, scope: _Scope) -> None:
         (condition,) = self._read([branch.condition])
@@ -236,7 +259,7 @@ class Translation:
         inner = replace(scope.inside(header), weight=weight)
         self._update(loop.results, carried, self._region(loop.body, [counter, *carried], inner), inner)
         if is_pipeline(loop):
-            self._end_step("pipeline step", inner)
+            self._end_step("pipeline", inner)
         once = f"if {weight} := len({trips}) * {scope.weight}:"
         self._loops.append((header, once, counter, {name for name in carried if isinstance(name, str)}))
         return self._bind(loop.results, carried)
@@ -276,6 +299,7 @@ _RULES: Mapping[type, Any] = {
     k.Load: Translation._load,
     k.Store: Translation._store,
     k.Copy: Translation._copy,
+    k.Wait: Translation._wait,
     k.If: Translation._if,
     k.For: Translation._for,
     k.While: Translation._while,

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hlotool.hlo.kernel import Matmul
+from hlotool.hlo.kernel import Matmul, Work
 
 KERNEL_TARGET = "tpu_custom_call"
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    """Steps that are alike in what they do side by side."""
+
+    count: float
+    multiplies: bool
+    traffic: float  # of each. The kernel's HBM bytes are shared out in proportion
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +40,8 @@ class KernelWork:
     source: str = "body"  # or "cost_estimate", or "shapes" when only operands and results are counted
     assumptions: tuple[str, ...] = ()
     unmodelled: str | None = None  # why the figures are incomplete
+    regions: tuple[tuple[Work, float], ...] = ()  # the work by stretch of code with no branch, with its runs
+    step_kinds: tuple[Steps, ...] = ()
+    dmas: float = 0  # that the kernel starts itself
+    stalls: float = 0  # its waits for a DMA that it has only just started
+    stalled_bytes: float = 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from hlotool.analysis.arguments import contents_of
-from hlotool.costmodel.kernels import KernelCounter, KernelWork
+from hlotool.costmodel.kernels import KernelCounter, KernelOptions, KernelWork
 from hlotool.costmodel.kernels.call import Call
 from hlotool.costmodel.kernels.masks import Blocking, Mask
 from hlotool.costmodel.kernels.splash import attention_blocks
@@ -21,6 +21,7 @@ class CountedKernel:
     work: KernelWork
     attention: tuple[Blocking, Mask, bool] | None
     """For Splash or flash attention: its blocks, its mask, and whether it holds keys while queries go by."""
+    known: KernelOptions
 
 
 def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Instruction, CountedKernel]:
@@ -33,7 +34,10 @@ def counted_kernels(module: Module, **options: Unpack[ModelOptions]) -> dict[Ins
     }
     return {
         instruction: CountedKernel(
-            call, works[instruction], attention_blocks(call, calls.values(), window) or _flash_blocks(call)
+            call,
+            works[instruction],
+            attention_blocks(call, calls.values(), window) or _flash_blocks(call),
+            known,
         )
         for instruction, call in calls.items()
     }

@@ -33,6 +33,7 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
         machine,
         kernels=_Kernels(KernelCounter(read_kernel, known, contents)),
         contents=contents,
+        known=known,
         trip_counts=_trip_counts(module, options.get("trip_counts") or {}),
         custom_calls=_custom_calls(module, options.get("custom_calls") or {}),
         compiled_vmem_limit=compiled_limit,
@@ -66,6 +67,7 @@ def _check_value_names(module: Module, known: KernelOptions) -> None:
     others = [name for name in known.values if not numbers_named(arguments, name)]
     calls = KernelCounter(read_kernel, KernelOptions(), Contents()).count(module).values() if others else ()
     tables = {name for call, _ in calls if isinstance(call, Call) for name in names_taken(call)}
+    tables.update("group_sizes" for _ in (module.find("ragged-dot") if others else ()))
     if unknown := [name for name in others if name not in tables]:
         raise HloError(
             f"no integer argument or kernel's table is named {unknown[0]}",

@@ -14,7 +14,7 @@ from hlotool.costmodel.kernels.call import scalar_operands
 from hlotool.hlo import Instruction, Module, parse
 from hlotool.xla.kernels import read_kernel
 
-_SIGNS = ("tpu_custom_call", RAGGED_EXCHANGE, " while(")
+_SIGNS = ("tpu_custom_call", RAGGED_EXCHANGE, "ragged-dot", " while(")
 
 
 def deciding_values(text: str, passed: Mapping[int, Sequence[int]]) -> dict[int, str]:
@@ -34,10 +34,12 @@ def deciding_values(text: str, passed: Mapping[int, Sequence[int]]) -> dict[int,
 
 def _deciders(module: Module) -> Iterator[Value]:
     trips = TripCounts(module)
-    for op in module.find("custom-call", "while", RAGGED_EXCHANGE):
+    for op in module.find("custom-call", "while", "ragged-dot", RAGGED_EXCHANGE):
         if op.opcode == "while" and trips.of(op) is None:
             yield from deciding_scalars(op)
         elif op.opcode == RAGGED_EXCHANGE:
             yield Value(op.operands[3])
+        elif op.opcode == "ragged-dot":
+            yield Value(op.operands[2])
         elif is_kernel(op) and not isinstance(kernel := read_body(op, read_kernel), str):
             yield from map(Value, scalar_operands(op, kernel).values())

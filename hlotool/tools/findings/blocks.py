@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlotool.costmodel.cost import OpCost
+from hlotool.costmodel.kernels.timing import KernelTiming
 from hlotool.tools.analyze.kernels import counted_kernels
 from hlotool.tools.findings.step import Flaw, Step
 
@@ -12,7 +13,7 @@ _WORTH_ENLARGING = 0.3  # of the kernel's time
 _FEWEST_STEPS = 16
 _REMEDY = (
     "Give it larger blocks (block_sizes, tiling or its BlockSpecs): hlotool whatif --axes tiles suggests "
-    "some for attention and matmuls."
+    "some for attention and for plain and grouped matmuls."
 )
 
 
@@ -23,8 +24,7 @@ def small_blocks(step: Step) -> Iterator[Flaw]:
         kernel = counted.get(op.instruction)
         if kernel is None or kernel.work.steps < _FEWEST_STEPS:
             continue
-        cores = step.machine.compute_cores if kernel.work.parallel else 1
-        stepping = min(kernel.work.steps * step.machine.chip.kernel_step_seconds / cores, _idle(op.cost))
+        stepping = min(KernelTiming(kernel.work, step.machine).stepping_seconds(), _idle(op.cost))
         if stepping > _WORTH_ENLARGING * op.seconds:
             title = (
                 f"The kernel {op.name} spends {stepping / op.seconds:.0%} of its time on starting its "

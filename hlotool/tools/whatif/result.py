@@ -50,7 +50,7 @@ class TileAdvice:
 
     instruction_names: tuple[str, ...]
     kind: str
-    """One of "matmul", "matmul kernel" and "attention kernel"."""
+    """One of "matmul", "matmul kernel" (grouped or not), "attention kernel" and "paged attention kernel"."""
     sizes: dict[str, int]
     present: dict[str, int] | None
     suggested: dict[str, int]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -49,6 +50,7 @@ class BodyReader:
         self._allocated: list[int] = []
         self._values: dict[ir.Value, k.Value] = {}
         self._views: dict[ir.Value, _View] = {}
+        self._repeats: dict[object, frozenset[int]] = {}
         self._splats: dict[ir.Value, int] = {}
         self._hints: dict[str, set[int]] = {name: set() for name in _HINTS}
         self._ordered = False
@@ -86,13 +88,19 @@ class BodyReader:
 
     def _region(self, block: ir.Block, arguments: tuple[str, ...]) -> k.Region:
         statements: list[k.Statement] = []
-        tally, yields, outer = Tally(), self._read(()), len(self._allocated)
+        tally, yields, outer = Tally(self._repeats), self._read(()), len(self._allocated)
         for operation in block.operations:
             name = name_of(operation)
             if name in _TERMINATORS:
                 yields = self._read(operation.operands)
             elif statement := self._statement(operation, name, tally):
+                if _is_awaited(statement):  # it then matters which work comes before it
+                    statements.append(k.Region(work=tally.work()))
+                    tally = Tally(self._repeats)
                 statements.append(statement)
+        if any(map(_is_awaited, statements)):
+            statements.append(k.Region(work=tally.work()))
+            tally = Tally(self._repeats)
         if len(self._allocated) > outer:
             self.scopes.append(tuple(self._allocated))
             del self._allocated[outer:]
@@ -172,7 +180,18 @@ class BodyReader:
         remote = name_of(operation) == "tpu.enqueue_dma" and any(
             integers(operation, "operandSegmentSizes")[4:5]
         )
-        return k.Copy(source.buffer, target.buffer, near.dims, near.bits, remote)
+        return k.Copy(
+            source.buffer, target.buffer, near.dims, near.bits, remote, self._lone_semaphore(operation)
+        )
+
+    def _wait(self, operation: Operation) -> k.Wait | None:
+        semaphore = self._lone_semaphore(operation)
+        return None if semaphore is None else k.Wait(semaphore)
+
+    def _lone_semaphore(self, operation: Operation) -> int | None:
+        numbers = (self._views[operand].buffer for operand in operation.operands if operand in self._views)
+        number = next((each for each in numbers if "sem" in self.buffers[each].space), None)
+        return number if number is not None and math.prod(self.buffers[number].dims) == 1 else None
 
     def _grid_size(self, operation: Operation) -> None:
         self._values[operation.results[0]] = k.grid_size(value_of(operation, "dim", 0))
@@ -192,6 +211,10 @@ class BodyReader:
         return k.While(self._define(operation.results), initial, test, body)
 
 
+def _is_awaited(statement: k.Statement) -> bool:
+    return isinstance(statement, k.Copy | k.Wait) and statement.semaphore is not None
+
+
 def _predicate(comparison: Operation) -> str:
     number: int = value_of(comparison, "predicate", 0)
     return _PREDICATES[number]
@@ -203,6 +226,8 @@ _RULES: dict[str, Callable[[BodyReader, Operation], k.Statement | None]] = {
     "memref.store": BodyReader._store,
     "tpu.enqueue_dma": BodyReader._copy,
     "tpu.enqueue_indirect_dma": BodyReader._copy,
+    "tpu.wait_dma": BodyReader._wait,
+    "tpu.wait_dma2": BodyReader._wait,
     "tpu.iteration_bound": BodyReader._grid_size,
     "scf.if": BodyReader._if,
     "scf.for": BodyReader._for,

@@ -21,19 +21,45 @@ from hlotool.xla.kernels.operations import (
 )
 
 LANES = 128
+_REGISTER = {-1: LANES, -2: 8}
+_KEEPS_REPEATS = ("constant", "broadcast", "splat", "shape_cast")
 
 
 @dataclass(slots=True)
 class Tally:
     """The work of a region, while it is being read."""
 
+    repeats: dict[object, frozenset[int]]
+    """The axes, from the last, along which a value repeats. Mosaic computes one register along those."""
     matmuls: Counter[Matmul] = field(default_factory=Counter)
     vector_ops: int = 0
     transcendentals: int = 0
     cross_lane_elements: int = 0
 
     def add(self, operation: Operation, result: Type) -> None:
-        _RULES.get(name_of(operation).rpartition(".")[2], _elementwise)(self, operation, result)
+        name = name_of(operation).rpartition(".")[2]
+        if axes := self._repeated_axes(name, operation, result):
+            self.repeats[operation.results[0]] = axes
+            sizes = enumerate(result.dims, -len(result.dims))
+            dims = (min(size, _REGISTER.get(axis, 1)) if axis in axes else size for axis, size in sizes)
+            result = replace(result, dims=tuple(dims))
+        _RULES.get(name, _elementwise)(self, operation, result)
+
+    def _repeated_axes(self, name: str, operation: Operation, result: Type) -> frozenset[int]:
+        rank = len(result.dims)
+        every = frozenset(range(-rank, 0))
+        if name == "iota":
+            along = integers(operation, "dimensions") or [value_of(operation, "dimension", rank - 1)]
+            return every - {axis - rank for axis in along}
+        if name not in _KEEPS_REPEATS and _RULES.get(name) not in (None, _transcendental, _divide):
+            return frozenset()
+        for operand in operation.operands:
+            for source in shaped_types([operand]):
+                if name == "shape_cast" and source.dims[-2:] != result.dims[-2:]:
+                    return frozenset()
+                varying = {axis for axis, size in enumerate(source.dims, -len(source.dims)) if size > 1}
+                every -= varying - self.repeats.get(operand, frozenset())
+        return every
 
     def work(self) -> Work:
         matmuls = tuple(replace(matmul, count=count) for matmul, count in self.matmuls.items())

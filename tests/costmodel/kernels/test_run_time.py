@@ -50,6 +50,11 @@ def test_with_nothing_known_the_cache_is_full(works, decoding):
     assert any("full cache: 8 sequences of 1,024 tokens" in said for said in found.assumptions)
 
 
+def test_no_estimate_is_under_the_time_that_reading_the_cache_takes(decoding):
+    estimate = hlotool.estimate(decoding, chip="v5e")
+    assert estimate.step_seconds > SEQUENCES * LENGTH * TOKEN_BYTES / 819e9
+
+
 @pytest.mark.parametrize("values", [{"lens": [511] * 4 + [255] * 4}, {"lengths": [512] * 4 + [256] * 4}])
 def test_lengths_are_given_by_argument_or_by_role(works, decoding, values):
     (found,) = works(decoding, values=values)
@@ -88,6 +93,23 @@ def test_a_dump_records_lengths_but_not_tokens():
 
     assert flops() == 4 * SEQUENCES * 16 * 256 * 128
     assert flops(values={"lens": 1023}) == 4 * SEQUENCES * 16 * 1024 * 128
+
+
+def test_a_dump_keeps_a_mask_table_that_jax_passes_as_an_argument():
+    class Prefix(splash.Mask):
+        shape = (8192, 8192)
+
+        def __getitem__(self, index):
+            queries, keys = (np.arange(8192)[part] for part in index)
+            return (queries[:, None] >= keys) | (keys < 7168)
+
+        __eq__, __hash__ = object.__eq__, object.__hash__
+
+    attend = splash.make_splash_mha(splash.MultiHeadMask([Prefix()]), head_shards=1, q_seq_shards=1)
+    x = jax.ShapeDtypeStruct((1, 8192, 128), jnp.bfloat16)
+    text = hlotool.dump(lambda kernel, x: kernel(x, x, x), attend, x, chip="v5p", stage="lowered")
+    blocks = 64 * 56 + sum(range(9))
+    assert hlotool.estimate(hlotool.parse(text)).matmul_flops == blocks * 4 * 128**3
 
 
 def test_two_calls_of_one_kernel_keep_their_own_sizes(lower):
