@@ -44,7 +44,7 @@ _MANY = 100
 _MOST_DEFAULT_JOBS = 8  # each has two processes that hold JAX
 
 
-@takes(ModelOptions, without=["mesh"])
+@takes(ModelOptions)
 def plan(
     build: str | os.PathLike[str] | Callable[..., Any],
     /,
@@ -110,8 +110,10 @@ def plan(
         given_choices = read_choices(as_meant(choices or {}, for_command=True))
         command = Command(source, args, given_choices, module)
         command.check(names)
-    elif module is not None:
-        raise HloError("--module is for a command: `build` returns its step")
+    elif module is not None or options["mesh"] is not None:
+        raise HloError(
+            "--module and --mesh are for a command: `build` is given its mesh, and returns its step"
+        )
     jobs, log = jobs or min(_cores(), _MOST_DEFAULT_JOBS), log or _ignore
     for name in command.unfilled(names) if command else ():
         log(f"note: no --choice or --axis is called {name}, so the script gets {{{name}}} as it stands")

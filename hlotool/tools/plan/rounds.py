@@ -22,7 +22,7 @@ def climb(search: Search, candidates: Sequence[Candidate], timeout: float | None
     Nothing proves that this finds the best.
     """
     trials = [_UNTRIED] * len(candidates)
-    while wanted := [n for n in _next_round(candidates, trials, search.goal) if trials[n] is _UNTRIED]:
+    while wanted := _next_round(candidates, trials, search.goal):
         found = search.run([candidates[n] for n in wanted], "partitioned", timeout)
         for n, trial in zip(wanted, found, strict=True):
             trials[n] = trial
@@ -38,8 +38,11 @@ def _next_round(candidates: Sequence[Candidate], trials: Sequence[Trial], goal: 
     for contest, numbers in contests.items():
         leaders = [e.candidate for e in ranked if (e.candidate.machine, e.group) == contest][:_LEADERS]
         possible = {n: candidates[n] for n in numbers if trials[n].status != "refused"}
-        wanted |= {n for leader in leaders for n in _neighbours(leader, possible)}
-        if len(leaders) < _LEADERS and (untried := [n for n in numbers if trials[n] is _UNTRIED]):
+        untried = [n for n in numbers if trials[n] is _UNTRIED]
+        near = {n for leader in leaders for n in _neighbours(leader, possible)} & set(untried)
+        if near or len(leaders) == _LEADERS:
+            wanted |= near
+        else:
             wanted |= {n for n in untried if candidates[n].axes_used == candidates[untried[0]].axes_used}
     return sorted(wanted)
 

@@ -14,8 +14,8 @@ from hlotool.tools.plan.space import Candidate
 SCRIPT = """
 import pathlib, sys
 import jax, jax.numpy as jnp
+from settings import batch, phase
 
-batch, phase = int(sys.argv[1]), sys.argv[2]
 with pathlib.Path(f"{batch}{phase}.log").open("w") as log:
     print(sys.argv[3:], file=log)
 assert batch != 3, "three is a crowd"
@@ -24,6 +24,8 @@ tokens = jnp.zeros((batch, 1024 if phase == "prefill" else 1), jnp.int32, device
 cache = jnp.zeros((batch, 1 << 30), jnp.int8, device=rows)  # 1 GiB a sequence
 jax.jit(lambda cache, tokens: cache + tokens.max(1, keepdims=True).astype(cache.dtype), donate_argnums=0)(cache, tokens)
 """
+# Were this imported once for all candidates, each would have the defaults.
+SETTINGS = "import sys; batch, phase = sys.argv[1:3] or (4, 'train'); batch = int(batch)"
 AWKWARD = "it's $HOME; {a: 1} `x`"
 
 
@@ -31,6 +33,7 @@ def test_a_command_is_ranked_saved_and_given_back_to_launch(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("LIBTPU_INIT_ARGS", raising=False)
     (tmp_path / "serve.py").write_text(SCRIPT)
+    (tmp_path / "settings.py").write_text(SETTINGS)
     options = "-m serve --chip v5litepod-4 -j1 --save saved --vmem-limit 32MiB --each phase"
     choices = "--choice batch=3,8,64,128 --choice phase=prefill,decode --max-latency decode=1us"
 

@@ -2,12 +2,16 @@
 
 import json
 import socket
+from dataclasses import replace
 
 import pytest
 
 import hlotool
+from hlotool.tools.plan import _check_options_were_used
 from hlotool.tools.plan.lowering import StepTracer
+from hlotool.tools.plan.timing import _drop_unused
 from hlotool.tools.plan.workers import DaskCluster
+from tests.tools.plan.test_ranking import trial
 
 SCRIPT = """
 import os, pathlib, time
@@ -176,3 +180,18 @@ def test_bad_usage(cli, tmp_path, args, message):
     result = cli("plan", tmp_path / "missing.py", *args)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_a_kernels_cost_is_taken_where_the_kernel_is_and_refused_if_it_is_nowhere():
+    module = hlotool.parse(
+        'HloModule m\nENTRY e {\n x = f32[8] parameter(0)\n ROOT k = f32[8] custom-call(x), custom_call_target="a"\n}'
+    )
+    options = {"chip": "v5e", "custom_calls": {"a": 1e-3, "b": 1e-3}}
+    unused = _drop_unused(module, options)
+    assert (options["custom_calls"], list(unused)) == ({"a": 1e-3}, ["custom_calls b"])
+    lacks, has = (
+        replace(trial(1), figures=replace(trial(1).figures, unused_options=u)) for u in (unused, {})
+    )
+    _check_options_were_used([lacks, has])
+    with pytest.raises(hlotool.HloError, match=r"\bb\b"):
+        _check_options_were_used([lacks, lacks])
