@@ -41,6 +41,10 @@ class Demand:
     allowed: tuple[int, ...] = ()
     """The dimensions that may be tiled. With none, the layout must be that of `shape`."""
 
+    @property
+    def is_of_a_result(self) -> bool:
+        return self.position == -1 or self.op.opcode == "tuple"
+
 
 class Sets:
     """Disjoint sets of numbers. Importing networkx's would take longer than this whole stage."""

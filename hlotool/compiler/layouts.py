@@ -5,6 +5,8 @@ Transposes and reshapes become bitcasts, unless they would change what a tile ho
 
 Evidence: in the compiled samples and steps, a convolution's tiles are of its batch and features, kernels'
 operands are row-major, and no fusion holds a reshape, a transpose or a copy that changes the lanes.
+Measured gated linear units move 9 times their result, or 13 where the reshape writes f32, never the 7 of the
+best layout.
 """
 
 from __future__ import annotations
@@ -29,6 +31,7 @@ _Choice = tuple[int | None, int | None]
 
 _MOST_CHOICES = 24
 _FUSED_COPY_SHARE = 0.1  # of its bytes. It only breaks ties
+_RESULT_COPY_SHARE = 3  # XLA starts from the results' layouts, and would sooner copy at a reshape
 
 
 def run(module: Module, context: PassContext) -> list[str]:
@@ -43,6 +46,8 @@ def run(module: Module, context: PassContext) -> list[str]:
     for instruction, shape in found.fixed.items():
         instruction.shape = shape
     moves = list(filter(is_relayout, views + copies))
+    for move in moves:
+        _widen_on_the_way(move)
     _skip_inner_bitcasts([view for view in views if view.opcode == "bitcast"])
     _take_out_of_fusions(moves, module, context)
     return []
@@ -96,7 +101,8 @@ class _Plan:
             total: float = sum(_under(choice, axes, shape).size_bytes for axes, shape in arrays)
             for demand in demands:
                 have = _under(choice, self._named(demand.axes), demand.shape)
-                total += have.size_bytes + _copied_bytes(have, _wanted(have, demand), bool(demand.allowed))
+                copied = _copied_bytes(have, _wanted(have, demand), bool(demand.allowed))
+                total += have.size_bytes + copied * (_RESULT_COPY_SHARE if demand.is_of_a_result else 1)
             for view in views:
                 before, after = (self._shape(choice, x) for x in (view.operands[0], view))
                 if not _keeps_tiles(view, before, after):
@@ -179,6 +185,15 @@ def _try_bitcast(view: Instruction, is_large: bool) -> None:
         view.opcode = "bitcast"
         view.attrs.pop("dimensions", None)
         view.attrs.pop("inferred_dimension", None)
+
+
+def _widen_on_the_way(move: Instruction) -> None:
+    """XLA moves a convert up past a reshape, which then writes the wider type."""
+    if move.opcode == "reshape" and len(move.users) == 1 and not move.is_root:
+        (user,) = move.users
+        if user.opcode == "convert" and user.shape.size_bytes > move.shape.size_bytes:
+            move.shape = user.shape
+            user.computation.replace(user, move)
 
 
 def _meet(demand: Demand) -> Instruction | None:

@@ -9,9 +9,8 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import permutations
 
-from hlotool.costmodel.layouts import LANES, SUBLANES, has_tiles
+from hlotool.costmodel.layouts import LANES, has_tiles, padding, rows_in_a_word, tile_rows
 from hlotool.hlo import Layout, Shape
-from hlotool.hlo.shape import dtype_bits, round_up
 
 
 @lru_cache(maxsize=1 << 14)
@@ -21,14 +20,9 @@ def least_padded(shape: Shape, lanes: int | None = None, sublanes: int | None = 
         return Shape.tuple_of(map(least_padded, shape.elements))
     if shape.rank < 2:
         return in_order(shape, shape.minor_to_major)
-
-    def padding(pair: tuple[int, ...]) -> float:
-        width, height = (max(shape.dims[d], 1) for d in pair)
-        return round_up(width, LANES) * round_up(height, _tile_rows(height, shape.dtype)) / (width * height)
-
     last_first = range(shape.rank - 1, -1, -1)  # so that a tie goes to the later dimension
     pairs = [p for p in permutations(last_first, 2) if lanes in (None, p[0]) and sublanes in (None, p[1])]
-    best = min(pairs, key=padding)
+    best = min(pairs, key=lambda p: padding(shape.dims[p[0]] or 1, shape.dims[p[1]] or 1, shape.dtype))
     return in_order(shape, (*best, *(d for d in last_first if d not in best)))
 
 
@@ -53,20 +47,11 @@ def retyped(shape: Shape, dtype: str) -> Shape:
 def in_order(shape: Shape, minor_to_major: tuple[int, ...]) -> Shape:
     if not shape.dims:
         return shape
-    packed = _rows_in_a_word(shape.dtype)
+    packed = rows_in_a_word(shape.dtype)
     if shape.rank == 1:
         tiles = f"T({LANES})"
     else:
-        tiles = f"T({_tile_rows(shape.dims[minor_to_major[1]], shape.dtype)},{LANES})"
+        tiles = f"T({tile_rows(shape.dims[minor_to_major[1]], shape.dtype)},{LANES})"
         tiles += f"({packed},1)" if packed > 1 else ""
     space = f"S({shape.memory_space})" if shape.memory_space else ""
     return replace(shape, layout=Layout(minor_to_major, tiles + space))
-
-
-def _tile_rows(rows: int, dtype: str) -> int:
-    """A tile is shortened for a few rows."""
-    return min(max(1 << max(rows - 1, 0).bit_length(), _rows_in_a_word(dtype)), SUBLANES)
-
-
-def _rows_in_a_word(dtype: str) -> int:
-    return max(32 // max(dtype_bits(dtype), 4), 1)

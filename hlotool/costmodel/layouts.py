@@ -18,7 +18,7 @@ def has_tiles(shape: Shape) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def stored_bytes(shape: Shape) -> int:
-    """With the padding of its layout, or before layouts of the one that the compiler would choose."""
+    """With the padding of its layout, or before layouts the least that any layout has."""
     if shape.is_tuple:
         return sum(map(stored_bytes, shape.elements))
     if has_tiles(shape) or not shape.dims or not shape.element_count:
@@ -26,14 +26,19 @@ def stored_bytes(shape: Shape) -> int:
     bits = dtype_bits(shape.dtype)
     if shape.rank == 1:
         return round_up(shape.dims[0], LANES) * bits // 8
-    # The compiler orders dimensions to waste little, and shortens the tile for a few rows.
-    least = min(
-        shape.element_count // (rows * lanes) * _padded_rows(rows, bits) * round_up(lanes, LANES)
-        for rows, lanes in set(permutations(shape.dims, 2))
-    )
-    return least * bits // 8
+    least = min(padding(*pair, shape.dtype) for pair in set(permutations(shape.dims, 2)))
+    return round(least * shape.element_count) * bits // 8
 
 
-def _padded_rows(rows: int, bits: int) -> int:
-    packed = max(32 // max(bits, 4), 1)
-    return round_up(rows, SUBLANES) if rows > SUBLANES else max(1 << (rows - 1).bit_length(), packed)
+def padding(width: int, height: int, dtype: str) -> float:
+    """How much a matrix grows in tiles, with its width along the lanes."""
+    return round_up(width, LANES) * round_up(height, tile_rows(height, dtype)) / (width * height)
+
+
+def tile_rows(rows: int, dtype: str) -> int:
+    """A tile is shortened for a few rows."""
+    return min(max(1 << max(rows - 1, 0).bit_length(), rows_in_a_word(dtype)), SUBLANES)
+
+
+def rows_in_a_word(dtype: str) -> int:
+    return max(32 // max(dtype_bits(dtype), 4), 1)

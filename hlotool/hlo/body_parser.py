@@ -236,7 +236,8 @@ class BodyParser:
     def _invent_name(self, stem: str) -> str:
         """A name that the text doesn't use, spelled as XLA's parser would."""
         if self._written_names is None:
-            written = re.finditer(rf"({NAME})\s*(?:= |\{{|\([^\n()]*:)", self._cursor.text)
+            # Only from the start of a word, or a kernel's long body would be read again from each letter.
+            written = re.finditer(rf"(?<![\w.-])({NAME})\s*(?:= |\{{|\([^\n()]*:)", self._cursor.text)
             self._written_names = {match.group(1) for match in written}
         while True:
             count = self._invented_names[stem] = self._invented_names.get(stem, -1) + 1

@@ -4,7 +4,7 @@ import pytest
 
 import hlotool
 from hlotool.compiler.tiles import least_padded
-from hlotool.hlo import Shape
+from hlotool.hlo import Shape, verify
 from tests.fixtures.hlo_text import CONTRACT
 from tests.fixtures.texts import module_of
 
@@ -82,6 +82,19 @@ def test_rows_that_are_split_within_a_tile_are_copied():
     )
     assert by_8.hbm_bytes == (24 + 3) * MIB
     assert by_6.hbm_bytes >= (3 * 24 + 4) * MIB
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [("bfloat16", 9), ("float32", 13)])
+def test_a_gated_linear_unit_pays_for_its_reshape_as_measured(dtype, passes):
+    def unit(x, w):
+        both = jnp.einsum("...k,kgn->...gn", x, w).reshape(512, 512, 1024)
+        gate, value = jnp.split(both.astype(dtype), 2, axis=-1)
+        return (jnp.tanh(gate) * value).astype(x.dtype)
+
+    shapes = (jax.ShapeDtypeStruct(dims, "bfloat16") for dims in [(512, 512, 128), (128, 2, 512)])
+    result = hlotool.estimate(hlotool.parse(jax.jit(unit).lower(*shapes).as_text("hlo")), chip="v5p")
+    assert result.hbm_bytes == pytest.approx((passes * 256 + 64) * MIB, rel=0.01)
+    verify(result.module)
 
 
 def test_groups_of_features_stay_out_of_the_tiles():

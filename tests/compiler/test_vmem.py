@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 import hlotool
@@ -67,3 +68,14 @@ def test_a_chain_of_thin_matmuls_reads_every_weight_once():
     result = predicted("\n".join(lines))
     assert result.hbm_bytes == pytest.approx(8 * 32 * MIB, rel=0.01)
     assert result.step_seconds > 8 * 32 * MIB / 819e9
+
+
+@pytest.mark.parametrize(("rows", "is_kept"), [(4096, True), (1 << 16, False)])
+def test_a_loops_carry_stays_there_if_it_fits(rows, is_kept):
+    def looped(x, w):
+        return jax.lax.fori_loop(0, 100, lambda _, x: jax.nn.relu(x @ w), x)
+
+    shapes = (jax.ShapeDtypeStruct(dims, "bfloat16") for dims in [(rows, 1024), (1024, 1024)])
+    result = hlotool.estimate(hlotool.parse(jax.jit(looped).lower(*shapes).as_text("hlo")), chip="v5e")
+    passes = result.hbm_bytes / (rows * 1024 * 2)
+    assert passes < 5 if is_kept else passes >= 200
