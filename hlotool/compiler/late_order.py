@@ -54,7 +54,8 @@ class _Room:
         self._place = dict(zip(lean, range(graph.size), strict=True))
         before, self._during = buffers.profile(lean)
         self._after = [*before[1:], 0]
-        for loop in graph.fences:  # XLA counts a loop's state both outside it and inside
+        loops = [node for node, op in enumerate(graph.instructions) if op.opcode == "while"]
+        for loop in loops:  # XLA counts a loop's state both outside it and inside
             self._during[self._place[loop]] += sum(buffers.sizes[buffer] for buffer in buffers.reads[loop])
         self._peak = max(self._during)
         self._placed = [False] * graph.size

@@ -1,7 +1,7 @@
 """Schedules as the TPU compiler does, which hides less than the `schedule` pass.
 
-Evidence: the compiled dumps. Only the kinds that the chip's flags allow are asynchronous in them, and no
-collective is in flight across a loop.
+Evidence: the compiled dumps. Only the kinds that the chip's flags allow are asynchronous in them, and a
+transfer is in flight across a loop only if that loop makes none itself.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from hlotool.compiler import rematerialization
 from hlotool.compiler.late_order import late_order
 from hlotool.compiler.sparsecore import is_too_small_to_offload
-from hlotool.hlo import Computation, Instruction, Module
+from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.machine.torus import DCN
 from hlotool.passes.schedule import Schedule, choose_forms
 from hlotool.passes.schedule.forms import kind_of
@@ -49,7 +49,13 @@ class _XlaPolicy(Policy):
         return transfer is not None and transfer.links == DCN
 
     def is_fence(self, instruction: Instruction) -> bool:
-        return instruction.opcode == "while"
+        return instruction.opcode == "while" and _transfers(instruction)
+
+
+def _transfers(op: Instruction) -> bool:
+    if op.opcode in opcodes.COLLECTIVE or opcodes.is_async_start(op.opcode):
+        return True
+    return any(_transfers(inner) for callee in op.callees for inner in callee)
 
 
 class _XlaScheduler(Scheduler):
