@@ -3,7 +3,8 @@
 Evidence: `benchmarks/fusion.py` compares the bytes that these fusions move with the compiled twins'. There
 a gated MLP's `silu(a) * b` is computed again in each matmul, but the gate's gradient, which would save no
 bytes, is written. So are a softmax's gradient and the experts' gated activations. Measured attention
-takes three passes over its scores, so a softmax itself isn't written.
+takes three passes over its scores, so a softmax itself isn't written. Two measured programs that broadcast
+a huge bias over the scores take two more, as if that had a loop of its own.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from hlotool.passes.fusion.rules import Read, Weight
 from hlotool.rewrite.base import PassContext
 
 _MOST_INSTRUCTIONS = 2048  # Threefry takes 200 for each draw, and its counters must never be written out
+_MOST_BROADCAST_BYTES = 1 << 27  # in a matmul's epilogue: the largest VMEM
 _TIE_SECONDS = 1e-13  # in favour of each op, so that a merge must save bytes
 
 
@@ -34,11 +36,18 @@ def run(module: Module, context: PassContext) -> list[str]:
 
 class XlaFusion(Fusion):
     def rounds(self, prices: Prices, limits: Limits) -> list[tuple[Prices, Limits]]:
-        limits = replace(limits, refuses=_is_too_dear)
+        limits = replace(limits, refuses=_refuses)
         return [
             (_PricesByBytes(prices.model), replace(limits, multi_output=False)),
             (prices, replace(limits, heaviest_copy=Weight.FREE)),
         ]
+
+
+def _refuses(producer: Group, consumer: Group, as_copy: bool) -> bool:
+    if not producer.matmul:
+        return _is_too_dear(producer, consumer, as_copy)
+    repeated = (value for value, how in consumer.reads.items() if how == Read.REPEATED)
+    return any(value.shape.size_bytes > _MOST_BROADCAST_BYTES for value in repeated)
 
 
 def _is_too_dear(producer: Group, consumer: Group, as_copy: bool) -> bool:

@@ -47,6 +47,11 @@ def test_attention_does_not_write_its_softmax():
     assert written(lambda scores, v: jax.nn.softmax(scores) @ v, (8, *BIG), (8, 8192, 128)) == 0
 
 
+@pytest.mark.parametrize(("bias", "count"), [((8192,), 1), (BIG, 2)])
+def test_a_huge_broadcast_is_no_epilogue(bias, count):
+    assert written(lambda x, w, bias: x @ w + bias, (4, *BIG), (8192, 8192), bias) == count
+
+
 def test_halves_of_a_row_are_cut_and_joined_in_memory():
     def rotary(x):
         a, b = jnp.split(x * x, 2, axis=1)
