@@ -9,10 +9,11 @@ import hlotool
 BIG = (16384, 8192)
 
 
-def written(function, *shapes, dtype="bfloat16"):
+def written(function, *shapes, **options):
     """How many arrays as large as the first argument its ops write."""
-    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    result = hlotool.estimate(hlotool.parse(jax.jit(function).lower(*arguments).as_text("hlo")), chip="v5e")
+    arguments = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+    module = hlotool.parse(jax.jit(function).lower(*arguments).as_text("hlo"))
+    result = hlotool.estimate(module, chip="v5e", **options)
     arrays = [leaf for op in result.ops if op.cost.core_seconds for leaf in op.instruction.shape.leaves()]
     return sum(array.element_count for array in arrays) // arguments[0].size
 
@@ -29,12 +30,13 @@ def test_a_prologue_is_repeated_only_if_that_saves_bytes(gradient, count):
     assert written(backward, BIG, BIG, BIG, (8192, 1024), (1024, 16384)) == count
 
 
-def test_the_gradient_of_a_softmax_is_written():
+@pytest.mark.parametrize(("limit", "count"), [("32MiB", 1), ("96MiB", 0)])
+def test_the_gradient_of_a_softmax_is_written_if_vmem_is_short(limit, count):
     def backward(logits, sums, w, x):
         gradient = (jnp.exp(logits.astype("float32")) / sums).astype(logits.dtype)
         return gradient @ w, x @ gradient
 
-    assert written(backward, BIG, (16384, 1), (8192, 1024), (1024, 16384)) == 1
+    assert written(backward, BIG, (16384, 1), (8192, 1024), (1024, 16384), vmem_limit=limit) == count
 
 
 @pytest.mark.parametrize(("experts", "count"), [(1, 0), (8, 1)])
