@@ -7,12 +7,15 @@ import argparse
 import csv
 import json
 import os
+import statistics
 from collections import defaultdict
+from itertools import combinations
 from pathlib import Path
 
 from programs import Outcome, print_cases, print_summary
 
 import hlotool
+from hlotool.costmodel.confidence import difference_error
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
@@ -76,6 +79,20 @@ def run(row):
     return Outcome(case, hlotool.estimate(hlotool.parse(lowered.as_text(dialect="hlo")), chip=row["chip"]))
 
 
+def print_differences(outcomes):
+    """For shapes of one program on one chip that take within a factor of 1.5 of each other."""
+    held, shares = [], []
+    for a, b in combinations(outcomes, 2):
+        first, second = a.estimate.step_seconds, b.estimate.step_seconds
+        if a.case["family"] == b.case["family"] and 1 / 1.5 < first / second < 1.5:
+            error = difference_error(a.estimate.errors, b.estimate.errors, first)
+            held.append(abs(first - second - (a.measured - b.measured)) <= error)
+            shares.append(error / first)
+    if held:
+        print(f"\n{sum(held)} of {len(held)} differences are within their error,", end=" ")
+        print(f"which is {statistics.median(shares):.0%} of the time at the median.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path, help="the folder that holds data/")
@@ -87,7 +104,9 @@ def main():
             if row["kernel"] in PROGRAMS:
                 groups[row["kernel"], row["chip"]].append(row)
     rows = [row for group in groups.values() for row in group[:: -(-len(group) // arguments.most)]]
-    print_summary(print_cases(map(run, rows)))
+    outcomes = print_cases(map(run, rows))
+    print_summary(outcomes)
+    print_differences(outcomes)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ Errors = Mapping[str, float]
 # The logarithm of the factor that holds nine measurements in ten, for a lone op of each kind.
 _KINDS = {
     "matmul": 0.15,
+    "padded matmul": 0.3,
     "matmul among vector work": 0.3,
     "vector": 0.3,
     "kernel": 0.25,
@@ -35,11 +36,12 @@ _KINDS = {
 # it the same way. Their squares add up to 1.
 _PARTS = (0.5, 0.75, 0.43)
 _COMPILER_ERROR = 0.1  # for a module whose fusion and schedule are ours
+_FUSION_ERROR = 0.15  # and for its passes through memory, of which XLA may make more or fewer
 _SLICES_ERROR = 0.07  # for each doubling. Gemma 3 lost that, and its transfers explain little of it
-_SKEW = 0.25  # what the model leaves out is far more often a cost than a saving
+_SKEW = 0.35  # what the model leaves out is far more often a cost than a saving
 _LEAST_DIFFERENCE = 0.01  # of a step: runs vary, and any change moves some of the compiler's other choices
 _MOST_TERMS = 64
-_LITTLE = 0.15
+_PADDED = 2
 _WORTH_SAYING = 0.01
 _INDEXING = frozenset({"gather", "reverse", "scatter", "sort", "topk"})
 _ROUGH_OPCODES = frozenset({"cholesky", "fft", "triangular-solve"})
@@ -49,14 +51,18 @@ def errors_of(ops: Sequence[OpEstimate], machine: Machine, seconds: float, is_co
     """The largest terms of the error of a step that takes `seconds`."""
     terms: dict[str, float] = defaultdict(float)
     terms["chip"] = seconds * math.log1p(machine.chip.step_error)
-    terms["compiler"] = 0 if is_compiled else seconds * _COMPILER_ERROR
+    if not is_compiled:
+        passes = (op for op in ops if op.resource in ("hbm", "vpu") and not op.cost.is_kernel)
+        terms["compiler"] = _COMPILER_ERROR * seconds
+        terms["fusion"] = _FUSION_ERROR * sum(op.step_seconds for op in passes)
     terms["slices"] = seconds * _SLICES_ERROR * math.log2(machine.slices)
     for op in ops:
         cost, exposed = op.cost, op.exposed_seconds
         if cost.core_seconds:
-            work = f"{cost.matmul_flops:.3g} {cost.vector_flops:.2g}"
+            length = max((size for leaf in op.instruction.shape.leaves() for size in leaf.dims), default=1)
+            work = f"{cost.matmul_flops:.3g} {cost.vector_flops:.2g} {length}"
             way = f"{cost.hbm_bytes:.2g} {cost.tiles.vmem_bytes if cost.tiles else cost.vmem_bytes}"
-            _add(terms, (_kind_of_work(op), work, way), op.step_seconds - exposed)
+            _add(terms, (_kind_of_work(op, machine), work, way), op.step_seconds - exposed)
         if (transfer := cost.transfer) and exposed:
             work = f"{transfer.kind} {transfer.size_bytes:.3g} {transfer.group_size}"
             _add(terms, (_kind_of_wait(op, machine), work, transfer.driver), exposed)
@@ -80,15 +86,17 @@ def difference_error(a: Errors, b: Errors, seconds: float) -> float:
     return math.hypot(apart, _LEAST_DIFFERENCE * seconds)
 
 
-def _kind_of_work(op: OpEstimate) -> str:
+def _kind_of_work(op: OpEstimate, machine: Machine) -> str:
     cost, instruction = op.cost, op.instruction
     if cost.unmodelled or instruction.opcode in _ROUGH_OPCODES:
         return "unmeasured"
     if cost.is_kernel or instruction.opcode == "ragged-dot":
         return "kernel"
     if cost.matmul_flops:
-        is_plain = cost.resource == "mxu" or cost.vpu_seconds < _LITTLE * cost.seconds
-        return "matmul" if is_plain else "matmul among vector work"
+        is_padded = cost.mxu_seconds > _PADDED * cost.matmul_flops / machine.peak_flops
+        if cost.resource == "mxu":
+            return "padded matmul" if is_padded else "matmul"
+        return "matmul among vector work" if cost.vector_flops else "matmul"
     fused = (inner for callee in instruction.callees for inner in callee.instructions)
     return "indexing" if any(each.opcode in _INDEXING for each in (instruction, *fused)) else "vector"
 

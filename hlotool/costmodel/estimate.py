@@ -89,10 +89,15 @@ class Estimate:
 
     @cached_property
     def _seconds_at_peak(self) -> float:
-        """No step is shorter than its matmuls, or its HBM traffic, at the published rate."""
-        chip = self.machine.chip
-        matmuls = sum(op.runs * op.cost.mxu_seconds for op in self.ops) * chip.mxu_efficiency
-        return max(matmuls, self.hbm_bytes * self.machine.devices_per_chip / chip.hbm_bandwidth)
+        """No step is shorter than its matmuls at the published rate, nor a compiled one than its traffic."""
+        machine, chip = self.machine, self.machine.chip
+        matmuls = sum(
+            op.runs
+            * min(op.cost.mxu_seconds * chip.mxu_efficiency, op.cost.matmul_flops / machine.peak_flops)
+            for op in self.ops
+        )
+        traffic = self.hbm_bytes * machine.devices_per_chip / chip.hbm_bandwidth
+        return max(matmuls, traffic) if self.stage == "compiled" else matmuls
 
     @cached_property
     def matmul_flops(self) -> int:
