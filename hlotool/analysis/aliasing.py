@@ -133,6 +133,8 @@ def may_overwrite(instruction: Instruction, index: int, result: Shape, number: i
         return any(wanted <= set(_path(indices.replace('"', ""))) for indices in lists)
     if instruction.operands[number].opcode == "get-tuple-element":
         return False  # the TPU compiler never gives a result the place of a tuple's element
+    if opcode == "fusion" and instruction.callee("calls").find("convolution", "dot"):
+        return False  # nor a matmul's, in any dump that records the choice
     return opcode != "copy" and reads_in_step(instruction, result, number)
 
 

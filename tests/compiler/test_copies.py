@@ -115,15 +115,21 @@ def test_a_pass_that_times_a_loop_body_isnt_charged_for_its_state():
     assert not large_copies(hlotool.estimate(body, chip="v6e").module)
 
 
-@pytest.mark.parametrize(
-    ("name", "figure", "low", "high"),
-    [
-        ("cache_not_donated", "step_seconds", 0.0104, 0.0165),
-        ("cache_donated", "step_seconds", 0, 0.0001),
-        ("returned_argument", "peak_hbm_bytes", 2**31, 1.05 * 2**31),
-        ("returned_donated", "peak_hbm_bytes", 2**30, 1.05 * 2**30),
-    ],
-)
-def test_reported_cases(faults, name, figure, low, high):
-    estimate = hlotool.estimate(hlotool.load(faults / f"reported/{name}.hlo"), chip="v6e")
-    assert low <= getattr(estimate, figure) <= high
+def token(cache, x, i):
+    return lax.dynamic_update_slice(cache, x, (0, 0, i[0], 0))
+
+
+def scattered(cache, x, i):
+    return cache.at[:, jnp.arange(64), i].set(x[:, :, 0])
+
+
+@pytest.mark.parametrize("donate", [True, False])
+@pytest.mark.parametrize("write", [token, scattered])
+def test_a_cache_of_1_gib_is_copied_unless_it_is_donated(write, donate):
+    """A v5e needs 2.6 ms to read and write it."""
+    cache, x = (jax.ShapeDtypeStruct((32, 64, length, 128), jnp.bfloat16) for length in (2048, 1))
+    jitted = jax.jit(write, donate_argnums=(0,) if donate else ())
+    text = jitted.lower(cache, x, jax.ShapeDtypeStruct((64,), jnp.int32)).as_text(dialect="hlo")
+    estimate = hlotool.estimate(hlotool.parse(text), chip="v5e")
+    assert estimate.peak_hbm_bytes == pytest.approx(2**30 if donate else 2**31, rel=0.01)
+    assert estimate.step_seconds < 1e-4 if donate else 2.6e-3 < estimate.step_seconds < 4e-3

@@ -230,3 +230,26 @@ def test_the_buffer_behind_an_out_of_memory_error_is_named(faults):
 def test_an_untiled_shape_is_padded_as_a_tpu_would():
     memory = peak_memory(parse("HloModule m\nENTRY e {\n ROOT p = f32[1000,1000]{1,0} parameter(0)\n}"))
     assert (memory.peak_bytes, memory.buffers[0].unpadded_bytes) == (1000 * 1024 * 4, 4_000_000)
+
+
+@pytest.mark.parametrize(
+    ("work", "arrays"),
+    [("negate(w)", 3), ("dot(w, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}", 4)],
+)
+def test_a_matmuls_fusion_is_not_written_over_its_operand(work, arrays):
+    """The argument, the output, and `a`, whose place `b` takes if it may."""
+    x = "f32[1024,1024]"
+    module = parse(f"""HloModule m
+    f {{
+      p = {x} parameter(0)
+      w = {x} parameter(1)
+      y = {x} {work}
+      ROOT sum = {x} add(p, y)
+    }}
+    ENTRY e {{
+      x = {x} parameter(0)
+      a = {x} reverse(x), dimensions={{0}}
+      b = {x} fusion(a, x), kind=kOutput, calls=f
+      ROOT c = {x} reverse(b), dimensions={{0}}
+    }}""")
+    assert peak_memory(module).peak_bytes == arrays * 4 * 2**20
