@@ -158,7 +158,7 @@ class ModuleAxes:
             self.demands.append(Demand(op, at, axes, shape, allowed))
 
     def _demand_results(self, root: Instruction) -> None:
-        if root.opcode != "tuple" and isinstance(axes := self.trees[root], tuple):
+        if not root.shape.is_tuple and isinstance(axes := self.trees[root], tuple):
             self.demands.append(Demand(root, -1, axes, tiles.as_passed(root.shape)))
         for position, value in enumerate(root.operands if root.opcode == "tuple" else ()):
             self._demand(root, position, tiles.as_passed(value.shape))

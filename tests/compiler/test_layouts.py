@@ -149,3 +149,17 @@ def test_a_dot_that_sums_nothing_is_a_product():
         x = f32[4096] parameter(0)
         ROOT y = f32[4096,4096] dot(x, x), lhs_contracting_dims={}, rhs_contracting_dims={}""")
     assert (result.matmul_flops, result.vector_flops) == (0, 4096 * 4096)
+
+
+def test_a_result_of_several_arrays_from_one_op():
+    order = (
+        "by_key { a = f32[] parameter(0) b = f32[] parameter(1) c = s32[] parameter(2) d = s32[] parameter(3)"
+    )
+    module = module_of(
+        """
+        keys = f32[512,512] parameter(0)
+        values = s32[512,512] parameter(1)
+        ROOT y = (f32[512,512], s32[512,512]) sort(keys, values), dimensions={1}, to_apply=by_key""",
+        order + " ROOT less = pred[] compare(a, b), direction=LT }",
+    )
+    assert hlotool.estimate(module, chip="v5e").peak_hbm_bytes == 4 * MIB
