@@ -334,7 +334,7 @@ def test_at_800_pixels_nothing_is_cut_and_a_flag_is_one_piece(show, sample, step
 @browser
 def test_the_source_has_time_and_memory_in_its_margin(show, sample, step):
     page = show(sample, "view=ops&q=model.py:65")
-    page.locator("#ops .line-link").first.click()
+    page.locator("#ops .line-link:visible").first.click()
     memory, time, _, number, text = page.locator(".listing .chosen > span").all_text_contents()
     assert (number, text) == ("65", (ROOT / "samples/transformer_model.py").read_text().splitlines()[64])
     own = sum(op.step_seconds for op in step.ops if str(op.source) == "transformer_model.py:65")

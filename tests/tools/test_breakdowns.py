@@ -132,6 +132,13 @@ def test_what_the_model_reads_is_forward_though_jax_took_it_out_of_the_jvp():
     assert phases_of(training_step().replace("jvp(net)/embed", "table"))["embed"] == "forward"
 
 
+def test_what_lies_between_two_backward_ops_is_backward():
+    named = at("transpose(jvp(net))/while/body/checkpoint/psum", 21)
+    text = training_step().replace(named, at("psum", 21))
+    text = text.replace("  %one =", f"  %last.1 = f32[1024,1024] negate(%reduced), {named}\n  %one =")
+    assert phases_of(text.replace("tuple(%next, %reduced)", "tuple(%next, %last.1)"))["reduced"] == "backward"
+
+
 @pytest.mark.parametrize("stack", ["jit(step)/transpose(jvp(net))/while/body/rematted_computation/", ""])
 def test_a_kernel_is_recomputation_only_if_the_forward_pass_ran_it(stack):
     def kernel(name, operands, stack):

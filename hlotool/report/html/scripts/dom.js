@@ -52,10 +52,12 @@ function code(text, hasButton = false) {
   return [words, hasButton && button("Copy", copy, ".copy")];
 }
 
-/** Sentences, in which each run of flags is one piece of code. */
+const FLAG = String.raw`--(?:(?:passes|axes) \S*\w|\w[\w-]*(?:=\S*\w)?)`;
+const FLAGS = new RegExp(String.raw`((?:hlotool \w+ |(?<![\w-]))${FLAG}(?: ${FLAG})*)`);
+
+/** Sentences, in which each run of flags, with any command before it, is one piece of code. */
 function prose(text) {
-  const flags = /((?<![\w-])--\w[\w-]*(?:=\S*\w)?(?: --\w[\w-]*(?:=\S*\w)?)*)/;
-  return text.split(flags).map((piece, index) => (index % 2 ? code(piece, piece.startsWith("--xla")) : piece));
+  return text.split(FLAGS).map((piece, index) => (index % 2 ? code(piece, piece.startsWith("--xla")) : piece));
 }
 
 const painters = new Map();

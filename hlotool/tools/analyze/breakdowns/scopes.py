@@ -63,7 +63,7 @@ class Scopes:
         outermost = Counter(found[0] for found in map(_OUTER_JIT.match, self._stacks.values()) if found)
         self._outer_jit = max(outermost, key=outermost.__getitem__, default="")
         self._surroundings: dict[Computation, Scope] = {}
-        self._early: dict[Computation, set[Instruction]] = {}
+        self._inferred: dict[Computation, dict[Instruction, str]] = {}
 
     def of(self, instruction: Instruction) -> Scope:
         own = self._stacks.get(instruction, "")
@@ -102,7 +102,7 @@ class Scopes:
             taken := self._around(computation).phase or _stated(op_name(self.origins.described(instruction)))
         ):
             return taken
-        return "forward" if instruction in self._before_gradient(computation) else "other"
+        return self._by_dataflow(computation).get(instruction, "other")
 
     def _around(self, computation: Computation) -> Scope:
         """The scope of a loop or a branch, and its phase if it has just one. Loops lose their names."""
@@ -123,22 +123,26 @@ class Scopes:
             self._surroundings[computation] = scope
         return self._surroundings[computation]
 
-    def _before_gradient(self, computation: Computation) -> set[Instruction]:
-        """What the model reads and no gradient leads to: JAX takes masks and tables out of the jvp."""
-        if computation not in self._early:
+    def _by_dataflow(self, computation: Computation) -> dict[Instruction, str]:
+        """For what the model reads: JAX takes masks out of the jvp, and peeled trips lose their names."""
+        if computation not in self._inferred:
             stated = {each: _stated(self._stacks.get(each, "")) for each in computation}
             for each in computation.find(*opcodes.CONTROL_FLOW):
                 stated[each] = stated[each] or self._around(each.callees[-1]).phase
             late: set[Instruction] = set()
-            needed: set[Instruction] = set()
             for each in computation:
                 if stated[each] == "backward" or not late.isdisjoint(each.operands):
                     late.add(each)
+            feeds: dict[Instruction, set[str]] = {}
             for each in reversed(computation.instructions):
-                if stated[each] or not needed.isdisjoint(each.users):
-                    needed.add(each)
-            self._early[computation] = needed - late
-        return self._early[computation]
+                feeds[each] = {stated[each]}.union(*(feeds.get(user, ()) for user in each.users)) - {""}
+            # What follows a gradient and leads to another forward pass is the optimizer between two steps.
+            self._inferred[computation] = {
+                each: "backward" if each in late else "forward"
+                for each, fed in feeds.items()
+                if fed and not (each in late and "forward" in fed)
+            }
+        return self._inferred[computation]
 
     @cached_property
     def _forward_kernels(self) -> dict[tuple[str, ...], set[tuple[str, ...]]]:

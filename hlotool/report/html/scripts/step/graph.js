@@ -2,12 +2,19 @@
 
 const GRAPH = { fanOut: 3, nodeWidth: 138, nodeHeight: 50 };
 
-/** Its operands or its users, the costliest first. */
+/** The elements of its largest array. */
+function elementCount({ shape }) {
+  return d3.max(shape.matchAll(/\[([\d,]+)\]/g), ([, dims]) => dims.split(",").reduce((count, size) => count * size, 1)) ?? 1;
+}
+
+/** Its operands, the largest first, or its users, the costliest first. */
 function neighbours(node, direction) {
   // An element of a loop's state says more than the whole state does.
   const passesAlong = (other) => other.opcode === "bitcast" || (other.opcode === "get-tuple-element" && (direction === "users" || other.operands[0].op));
   const beyond = (other) => (passesAlong(other) ? other[direction].flatMap(beyond) : [other]);
-  return d3.sort(new Set(node[direction].flatMap(beyond)), (other) => (other.opcode === "constant" ? 1 : -(other.op?.stepSeconds ?? 0)));
+  return d3.sort(new Set(node[direction].flatMap(beyond)), (other) => (
+    direction === "operands" ? -elementCount(other) : -(other.op?.stepSeconds ?? 0)
+  ));
 }
 
 /** The first few on each side, and one step further from each of those. */
@@ -51,7 +58,7 @@ function drawNode(group, { node, width, height }, isChosen) {
   group.append("title").text(`${node.name}\n${node.shape}`);
   group.append("rect").attr("x", -width / 2).attr("y", -height / 2).attr("width", width).attr("height", height).attr("rx", 6)
     .style("stroke", colour(node.op?.resource ?? "line"));
-  const words = [node.name, bareShape(node.shape), node.op ? `${clipped(node.op.kind, 13)}, ${secondsText(node.op.seconds)}` : node.opcode];
+  const words = [node.name, bareShape(node.shape), node.op ? `${clipped(node.op.kind, 14)}, ${secondsText(node.op.seconds)}` : node.opcode];
   group.selectAll("text").data(words).join("text")
-    .attr("y", (word, index) => 14 * index - 10).classed("name", (word, index) => !index).text((word, index) => clipped(word, index ? 22 : 19));
+    .attr("y", (word, index) => 14 * index - 10).classed("name", (word, index) => !index).text((word, index) => clipped(word, [19, 21, 24][index]));
 }

@@ -19,7 +19,7 @@ function bufferTable() {
     { node: nodes[index], line: stacks[stack][0], name: texts[name], shape: texts[shape], kind: texts[kind], bytes, padding }
   )), ["bytes", "padding"], "name"));
   return new Table([
-    { title: "What", key: (row) => row.name, cell: (row) => [el("span.code", row.name), timesBadge(row), row.line && el("div", lineLink(row.line))] },
+    { title: "What", wide: true, key: (row) => row.name, cell: (row) => [el("span.code", row.name), timesBadge(row), row.line && el("div", lineLink(row.line))] },
     numberColumn("Size", (row) => row.bytes, bytesText),
     numberColumn("Share", (row) => row.bytes / summary.peakBytes, percentText, { optional: true }),
     numberColumn("Padding", (row) => row.padding, bytesText),

@@ -4,15 +4,15 @@ addView("ops", "Ops", (view) => {
   const { bandwidth, ceilings } = data.roofline;
   const ofPeak = (title, amount, peak, hint) => numberColumn(title, (op) => op[amount] / (op.seconds * peak || Infinity), percentText, { hint, optional: true });
   const table = new Table([
-    { title: "Op", wide: true, key: (op) => op.node.name, cell: (op) => [opLink(op.node), timesBadge(op), el("div.muted", [op.kind, op.phase].filter(Boolean).join(", "))] },
-    { title: "Source", key: (op) => lineText(op.node.stack[0]) + op.scope, cell: (op) => [lineLink(op.node.stack[0]), el("div.muted", op.scope)] },
+    { title: "Op", key: (op) => op.node.name, cell: opCell },
+    { title: "Source", optional: true, key: (op) => lineText(op.node.stack[0]) + op.scope, cell: (op) => [lineLink(op.node.stack[0]), el("div.muted", op.scope)] },
     numberColumn("Per step", (op) => op.stepSeconds, secondsText, { hint: "Its time on the TensorCore and any wait for it, over all runs" }),
     numberColumn("Share", (op) => op.stepSeconds, shareText),
     numberColumn("Runs", (op) => op.runs, countText),
     numberColumn("Per run", (op) => op.seconds, secondsText),
     numberColumn("Waits", (op) => op.exposedSeconds, secondsText, { optional: true, hint: "Per step" }),
-    ofPeak("FLOP/s", "matmulFlops", ceilings[0][1], "Matmul FLOPs a second, of the published bf16 peak"),
-    ofPeak("HBM/s", "hbmBytes", bandwidth, "HBM traffic a second, of the published bandwidth"),
+    ofPeak("MXU use", "matmulFlops", ceilings[0][1], "Matmul FLOPs a second, of the published bf16 peak"),
+    ofPeak("HBM use", "hbmBytes", bandwidth, "HBM traffic a second, of the published bandwidth"),
     { title: "Limit", key: (op) => op.resource, cell: (op) => op.resource && el("span.whole", swatch(op.resource), op.resource) },
   ], [], { sortBy: "Per step" });
 
@@ -38,6 +38,11 @@ addView("ops", "Ops", (view) => {
 
 /** A finding can name what takes no time, such as an argument. */
 const timelessOp = (node) => ({ node, kind: node.opcode, scope: "", resource: "", stepSeconds: 0, runs: 0, seconds: 0, exposedSeconds: 0 });
+
+function opCell(op) {
+  const source = el("div.instead", lineLink(op.node.stack[0]), " ", el("span.muted", op.scope));
+  return [opLink(op.node), timesBadge(op), el("div.muted", [op.kind, op.phase].filter(Boolean).join(", ")), source];
+}
 
 function opRow(alike) {
   const row = foldedRow(alike, ["stepSeconds", "exposedSeconds", "runs"], "scope");

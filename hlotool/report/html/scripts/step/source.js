@@ -37,8 +37,8 @@ addView("source", "Source", (view) => {
 function lineCard(line, listed) {
   const figures = [
     `${secondsText(line.seconds)} per step with its calls, ${shareText(line.seconds)}`,
-    line.bytes > 0 && `, and ${bytesText(line.bytes)} of HBM at the peak`, ". ", line.seconds > 0 && selectionLink(line.key, "List its ops"),
-    files.has(line.file) && " A pale bar is mostly time in the line's calls.",
+    line.bytes > 0 && `, and ${bytesText(line.bytes)} of HBM at the peak`, ". ",
+    files.has(line.file) && "A pale bar is mostly time in a line's calls. ", line.seconds > 0 && selectionLink(line.key, "List its ops"),
   ];
   const tabs = d3.groups(listed, (each) => each.file).map(([file, within]) => Object.assign(
     button(fileAndLine(file), () => store.go({ line: d3.greatest(within, (each) => each.seconds).place })),
