@@ -32,7 +32,8 @@ const phaseColumns = () => (data.phases.length < 2 ? [] : data.phases.map(({ lab
 function totalsTable(title, totals, moreColumns) {
   return new Table([
     { title, key: (total) => total.label, cell: (total) => total.label },
-    ...timeColumns(totals),
+    // Where the phases have columns, their bar can go.
+    ...timeColumns(totals).map((column) => ({ ...column, optional: column.bar && moreColumns.length > 1 })),
     ...moreColumns,
     { title: "Ops", number: true, cell: (total) => total.key && selectionLink(total.key) },
   ], totals, { pageSize: 60 }).element;
