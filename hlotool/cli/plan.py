@@ -73,7 +73,7 @@ _OPTIONS = {
         is_mapping=True,
         read_all=_limits,
     ),
-} | {name: o for name, o in options_of(ModelOptions).items() if name not in ("chip", "topology", "mesh")}
+} | {name: o for name, o in options_of(ModelOptions).items() if name not in ("chip", "topology")}
 
 
 @click.command("plan", cls=ScriptCommand)

@@ -114,7 +114,7 @@ def machine_part(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in options_of(MachineOptions)}
 
 
-def takes(kind: type, *, without: Sequence[str] = ()) -> Callable[[_Function], _Function]:
+def takes(kind: type) -> Callable[[_Function], _Function]:
     """Makes a function's `**options` the fields of `kind`: `help()` lists them, and others are refused."""
 
     def decorate(function: _Function) -> _Function:
@@ -124,7 +124,7 @@ def takes(kind: type, *, without: Sequence[str] = ()) -> Callable[[_Function], _
         parameters = own | {
             name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
             for name, option in options_of(kind).items()
-            if name not in own and name not in without
+            if name not in own
         }
 
         @functools.wraps(function)

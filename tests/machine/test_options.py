@@ -26,7 +26,7 @@ def command(name):
         ("opt", ["optimize", "run_passes", "inside_xla"], MODEL),
         ("compare", ["compare"], MACHINE),
         ("dump", ["dump", "dump_script"], MACHINE),
-        ("plan", ["plan"], MODEL - {"mesh", "chip", "topology"}),  # it takes several of the last two
+        ("plan", ["plan"], MODEL - {"chip", "topology"}),  # it takes several of those
     ],
 )
 def test_each_field_is_a_flag_and_a_keyword(name, functions, keywords):
