@@ -4,6 +4,7 @@ Prints the figures of docs/benchmarks.md. With libtpu, `speed` also times a comp
 """
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import os
@@ -179,10 +180,14 @@ MANUAL = {
 def agreement(arguments):
     sys.path.append(str(SAMPLES))
     axes = {"data": [1, 2], "fsdp": None, "tensor": [1, 2, 4, 8]}
-    run = functools.partial(hlotool.plan, automatic, axes=axes, chip="v5e", topology="4x4")
-    compare("400M feed-forward partitioned by XLA, v5e 4x4", run(), AUTOMATIC)
+    run = functools.partial(hlotool.plan, automatic, axes=axes, topology="4x4")
+    compare("400M feed-forward partitioned by XLA, v5e 4x4", run(chip="v5e"), AUTOMATIC)
+    # With the link rate that the recorded times assume, only the prediction of the compiler differs.
+    v5e = resolve_machine(None, chip="v5e").chip
+    as_recorded = dataclasses.replace(v5e, tensorcore_link_efficiency=0.75, one_ring_speedup=1)
+    compare("The same at the recorded link rate", run(chip=as_recorded), AUTOMATIC)
     no_loops = "xla_jf_spmd_threshold_for_windowed_einsum_mib=1000000"
-    compare("The same without windowed einsums", run(flags=no_loops), WITHOUT_LOOPS)
+    compare("And without windowed einsums", run(chip=as_recorded, flags=no_loops), WITHOUT_LOOPS)
     axes = {"fsdp": None, "tensor": [1, 4], "context": [1, 2], "pipeline": [1, 2]}
     plan = search(axes, model="1b", sequence=2048, batch=32, chip="v5p", topology="2x2x4")
     compare("1B under shard_map, v5p 2x2x4", plan, MANUAL)

@@ -75,7 +75,10 @@ def run(module: Module, context: PassContext) -> list[str]:
 
 
 def _is_own_part(op: Instruction) -> bool:
-    return op.opcode == "dynamic-slice" and any(map(_differs_by_device, op.operands[1:]))
+    """One that the program asks for by name is the user's."""
+    if op.opcode != "dynamic-slice" or not any(map(_differs_by_device, op.operands[1:])):
+        return False
+    return not op_name(op).endswith("dynamic_slice")
 
 
 def _differs_by_device(offset: Instruction, steps: int = 8) -> bool:

@@ -6,9 +6,14 @@ windowed einsums.
 
 from __future__ import annotations
 
+import re
+
 from hlotool.compiler.names import restore_names, tagged_text
 from hlotool.hlo import Instruction, Module, parse, stages
 from hlotool.hlo.sources import op_name
+
+# JAX's own collectives. Inside a shard_map, names don't always say that they are.
+_ONLY_BY_HAND = re.compile(r"(?:^|/)(?:all_gather|all_to_all|ppermute|psum|reduce_scatter)\w*$")
 
 
 def partitioned(module: Module) -> tuple[Module, list[str]]:
@@ -40,4 +45,4 @@ def by_cpu_partitioner(module: Module) -> bool:
 def by_the_user(instruction: Instruction) -> bool:
     """Whether it was written for one device, or may have been: the partitioner leaves that as it is."""
     name = op_name(instruction)
-    return not name or "shard_map" in name
+    return not name or "shard_map" in name or _ONLY_BY_HAND.search(name) is not None

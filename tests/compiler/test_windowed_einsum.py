@@ -153,3 +153,10 @@ def test_a_sample_has_as_many_loops_as_its_compile(samples, name):
     assert len(predicted.find("while")) == len(
         hlotool.load(samples / f"dumps/{name}.compiled.hlo.xz").find("while")
     )
+
+
+def test_a_collective_of_jaxs_is_the_users_even_if_its_name_has_lost_the_shard_map(fsdp):
+    by_hand = fsdp.copy()
+    (gather,) = by_hand.find("all-gather")
+    gather.attrs["metadata"] = '{op_name="jvp()/while/body/all_gather"}'
+    assert not permutes(by_hand)
