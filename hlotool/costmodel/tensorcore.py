@@ -17,7 +17,6 @@ from hlotool.machine.machine import Machine
 
 _REGISTER_BYTES = layouts.SUBLANES * layouts.LANES * 4
 _SCALAR_CYCLES = 30
-_START_CYCLES = 400  # the shortest copies within VMEM take 0.2 us on 7x (vllm-project/tpu-inference)
 _SCALAR_BYTES = 1024  # a scalar is padded to a row of lanes or two
 
 
@@ -60,14 +59,8 @@ class TensorCore:
         if all(access.shape.element_count <= 1 for access in work.accesses) and vector.ops < _SCALAR_BYTES:
             seconds = _SCALAR_CYCLES / chip.clock_hz  # the scalar unit's work starts no pipeline
         else:
-            # Most of an op's fixed cost is the wait for its first and last DMAs.
-            fixed = (
-                chip.op_seconds
-                if stream.staged_bytes
-                else min(chip.op_seconds, _START_CYCLES / chip.clock_hz)
-            )
             moving = pipeline.held_up(memory, stream.vector_seconds, chip.dma_overlap_loss)
-            seconds = fixed + overlapped(stream.vector_seconds, moving, chip.overlap_loss)
+            seconds = self._fixed_seconds(work) + overlapped(stream.vector_seconds, moving, chip.overlap_loss)
         return OpCost(
             seconds,
             "hbm" if memory > stream.vector_seconds and stream.staged_bytes else "vpu",
@@ -77,6 +70,14 @@ class TensorCore:
             vpu_seconds=stream.vector_seconds,
             hbm_seconds=min(self._hbm_bytes(work.accesses) / self._machine.hbm_rate, seconds),
             unmodelled=work.unmodelled,
+        )
+
+    def _fixed_seconds(self, work: Work) -> float:
+        """Half is the wait for the first fetch, and half for the last write. Within VMEM there is neither."""
+        staged = (a for a in work.accesses if a.shape.dims and self.space(a.shape) in self._rates)
+        waits = len({access.side == "out" for access in staged})
+        return self._chip.op_seconds * waits / 2 or min(
+            self._chip.op_seconds, _SCALAR_CYCLES / self._chip.clock_hz
         )
 
     def _matmul(self, work: Work, window: dict[str, Any] | None) -> OpCost:
@@ -105,7 +106,7 @@ class TensorCore:
         reads = [(lhs, run.lhs_reads * main.reads[0]), (rhs, run.rhs_reads * main.reads[1]), (rest, 1)]
         staging = sum(matmul.staging_bytes for matmul in work.matmuls)
         hbm_bytes = staging + sum(self._hbm_bytes(accesses) * times for accesses, times in reads)
-        seconds = chip.op_seconds + run.seconds + staging / machine.hbm_rate
+        seconds = self._fixed_seconds(work) + run.seconds + staging / machine.hbm_rate
         loads = {"mxu": streamed.mxu_seconds, "hbm": run.memory_seconds, "vpu": run.vector_seconds}
         return OpCost(
             seconds,
