@@ -23,7 +23,7 @@ from hlotool.hlo import Builder, Computation, Instruction, Layout, Module, Shape
 from hlotool.machine.machine import Machine
 from hlotool.rewrite.base import PassContext
 
-_LEAST_BYTES = 1 << 15  # less makes no difference beside an op's fixed cost
+_LEAST_FETCHED_BYTES = 1 << 15  # a DMA of less costs as much as the op's own would
 _FURTHEST_AHEAD = 400  # instructions
 _NEGLIGIBLE_SECONDS = 1e-12
 
@@ -209,7 +209,7 @@ class _Placement:
 
 def _is_movable(array: Instruction) -> bool:
     shape = array.shape
-    return not shape.is_tuple and shape.memory_space == HBM and shape.size_bytes >= _LEAST_BYTES
+    return bool(shape.dims) and shape.memory_space == HBM
 
 
 def _readers(array: Instruction) -> Iterator[Instruction]:
@@ -230,6 +230,7 @@ def _read_whole(op: Instruction, cost: OpCost) -> list[Instruction]:
     """The operands that are worth fetching, the smallest first."""
     arrays = filter(_is_movable, dict.fromkeys(op.operands) if cost.core_seconds else ())
     whole = [x for x in arrays if x.shape.size_bytes <= cost.hbm_bytes and not _overwrites(op, x)]
+    whole = [x for x in whole if x.shape.size_bytes >= _LEAST_FETCHED_BYTES]
     return sorted(whole, key=lambda x: x.shape.size_bytes)
 
 
