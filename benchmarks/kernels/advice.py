@@ -9,7 +9,7 @@ from calibration.fitting import table
 
 from hlotool.tools.whatif.tiles import fastest, suggestion, tiling_of
 
-VMEM_SHARE = 15 / 16  # the winners' limit isn't stated, and some need nearly all of VMEM
+NOISE = 1.05
 
 
 def check(chips):
@@ -19,41 +19,42 @@ def check(chips):
         for case, chip in chips.items()
         if (tiling := tiling_of(case.kernel))
     }
-    print(sweeps({case: each for case, each in tried.items() if not case.row.is_winner}), end="\n\n")
+    print(sweeps(tried), end="\n\n")
     print(winners({case: each for case, each in tried.items() if case.row.is_winner}), end="\n\n")
 
 
 def sweeps(tried):
-    """From each measured block size, the time that whatif expects of each other one."""
+    """From each measured block size, the time that whatif expects of each other one of that problem.
+
+    Tokamax's winners of one problem come from different commits, so they differ in more than their blocks.
+    """
     problems = defaultdict(list)
     for case in tried:
-        problems[case.row.family, case.row.shapes].append(case)
-    lines = []
-    for (family, shapes), cases in problems.items():
-        blocks = {case: tried[case][0].present for case in cases}
-        pairs = [(a, b) for a, b in itertools.permutations(cases, 2) if blocks[a] != blocks[b]]
-        if not pairs:
-            continue
+        problems[case.row.family, case.row.chip, str(case.row.shapes)].append(case)
 
-        def expected(start, other, blocks=blocks):
-            tiling, machine = tried[start]
-            return tiling.seconds(blocks[other], machine) + start.other_seconds
+    def expected(start, other):
+        tiling, machine = tried[start]
+        return tiling.seconds(tried[other][0].present, machine) + start.other_seconds
 
-        ratios = [(expected(a, b) / expected(a, a), b.row.seconds / a.row.seconds) for a, b in pairs]
-        ordered = sum((ours < 1) == (real < 1) for ours, real in ratios)
-        error = statistics.median(abs(ours / real - 1) for ours, real in ratios)
-        slowest = max(cases, key=lambda case: case.row.seconds)
-        picked = min(cases, key=lambda case: expected(slowest, case))
-        loss = picked.row.seconds / min(case.row.seconds for case in cases) - 1
-        lines.append(f"{family} {shapes} | {ordered} of {len(pairs)} | {error:.0%} | {loss:.0%}")
-    return table(["sweep", "pairs in order", "median error of a ratio", "its pick is slower by"], lines)
+    ratios = defaultdict(list)
+    for (family, *_), cases in problems.items():
+        for a, b in itertools.permutations(cases, 2):
+            real = b.row.seconds / a.row.seconds
+            if tried[a][0].present != tried[b][0].present and not 1 / NOISE < real < NOISE:
+                ratios[family].append((expected(a, b) / expected(a, a), real))
+    lines = [
+        f"{family} | {sum((ours < 1) == (real < 1) for ours, real in pairs)} of {len(pairs)} "
+        f"| {statistics.median(abs(ours / real - 1) for ours, real in pairs):.0%}"
+        for family, pairs in sorted(ratios.items())
+    ]
+    return table(["kernel", "pairs over 5% apart that are in order", "median error of their ratio"], lines)
 
 
 def winners(tried):
     """A winner should be kept, or be given little gain. The favourite is what any start would be told."""
     found = defaultdict(list)
     for case, (tiling, machine) in tried.items():
-        limit = machine.chip.core_vmem_bytes * VMEM_SHARE
+        limit = max(machine.vmem_limit, tiling.vmem_bytes(tiling.present))  # the tuner's isn't stated
         _, gain = suggestion(tiling, machine, limit, must_shrink=False)
         sides = zip(fastest(tiling, machine, limit), tiling.present, strict=True)
         is_near = all(0.5 <= ours / theirs <= 2 for ours, theirs in sides)

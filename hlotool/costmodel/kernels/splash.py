@@ -92,8 +92,17 @@ def attention_blocks(
     call: Call, peers: Iterable[Call], window: int | None
 ) -> tuple[Blocking, Mask, bool] | None:
     """Its blocks, its likeliest mask, and whether it holds a key block while the queries go by."""
-    splash = _recognise(call)
-    return (splash.blocking, _choose_mask(splash, peers, window)[0], splash.by_column) if splash else None
+    if splash := _recognise(call):
+        return splash.blocking, _choose_mask(splash, peers, window)[0], splash.by_column
+    name = _NAME.search(call.kernel.name)
+    # Tokamax passes no tables for a full mask.
+    blocking = _blocking(call) if name and not call.kernel.prefetched and call.inputs > 2 else None
+    return (blocking, Mask(right=None), name[1] == "dkv") if name and blocking else None
+
+
+def _blocking(call: Call) -> Blocking | None:
+    queries, keys = (_sequence(call, call.kernel.prefetched + offset) for offset in (0, 1))
+    return Blocking(queries[0], keys[0], queries[1], keys[1]) if queries and keys else None
 
 
 def _grid(splash: _Splash, listed: int) -> tuple[int, ...]:
@@ -106,10 +115,9 @@ def _recognise(call: Call) -> _Splash | None:
         return None
     dims = kernel.buffers[0].dims
     tables = sum(buffer.dims == dims for buffer in kernel.buffers[: kernel.prefetched])
-    queries, keys = (_sequence(call, kernel.prefetched + offset) for offset in (0, 1))
-    if len(dims) not in (1, 3) or queries is None or keys is None:
+    blocking = _blocking(call)
+    if len(dims) not in (1, 3) or blocking is None:
         return None
-    blocking = Blocking(queries[0], keys[0], queries[1], keys[1])
     block = sorted((1, blocking.query_block, blocking.key_block))
     stored = [
         call.arrays[number].dims[0]
