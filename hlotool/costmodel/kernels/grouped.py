@@ -148,6 +148,7 @@ def assumed_offsets(
             offsets[group] += 1
     shape = "balanced" if imbalance == 1 else f"uneven, the largest {imbalance:g} times the mean"
     note = f"A grouped matmul's groups are taken to be {shape}, and to meet inside tiles, which run twice."
+    note += " --value group_sizes=N,... gives the real ones."
     if not filled:
         return offsets, (note,)
     return offsets, (
