@@ -113,6 +113,8 @@ def measure(case, errors, *, explain):
     low, high = ours.step_seconds_range
     remarks = [] if ours.fits_hbm else ["said not to fit"]
     remarks += ["outside the range"] if seconds and not low <= seconds <= high else []
+    least, most = ours.peak_hbm_bytes_range
+    remarks += ["HBM outside its range"] if peak_bytes and not least <= peak_bytes <= most else []
     print(
         f"{case.name:<36}{case.grade[0]:>2}{beside('time', ours.step_seconds, seconds, 1)}"
         f"{beside('peak HBM', peak, peak_bytes, GIB)}{cpu:>7.1f}  {', '.join(remarks)}",
