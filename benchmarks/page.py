@@ -3,7 +3,7 @@
     python benchmarks/page.py DATA [--only REGEX] [--runs N]
 
 DATA holds steps/NAME/{module.hlo.xz,case.json}. A page is usable once its overview is painted.
-Then each other view is opened, and the slowest is given. CPU time is that of the page's main thread.
+Then each other view is opened, and the slowest is given. CPU time is that of all Chromium's processes.
 Each figure is the best run's.
 """
 
@@ -27,19 +27,18 @@ OFFLINE = ["--disable-gpu", "--disable-background-networking", "--host-resolver-
 def timings(browser, path):
     """Wall and CPU seconds to open the page, and then for its slowest view."""
     page = browser.new_context(offline=True).new_page()
-    session = page.context.new_cdp_session(page)
-    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+    session = browser.new_browser_cdp_session()
 
     def cpu():
-        return next(
-            m["value"] for m in session.send("Performance.getMetrics")["metrics"] if m["name"] == "ThreadTime"
-        )
+        return {
+            each["id"]: each["cpuTime"] for each in session.send("SystemInfo.getProcessInfo")["processInfo"]
+        }
 
     def timed(action, *arguments):
         used, start = cpu(), time.perf_counter()
         action(*arguments)
         page.evaluate(PAINTED)
-        return time.perf_counter() - start, cpu() - used
+        return time.perf_counter() - start, sum(now - used.get(pid, 0) for pid, now in cpu().items())
 
     opening = timed(page.goto, path.as_uri())
     views = [timed(page.keyboard.press, key) for key in "234567"]
