@@ -188,8 +188,8 @@ def _try_bitcast(view: Instruction, is_large: bool) -> None:
 
 
 def _widen_on_the_way(move: Instruction) -> None:
-    """XLA moves a convert up past a reshape, which then writes the wider type."""
-    if move.opcode == "reshape" and len(move.users) == 1 and not move.is_root:
+    """XLA moves a convert up past a reshape, which then writes the wider type, unless a dimension is 1."""
+    if move.opcode == "reshape" and len(move.users) == 1 and not move.is_root and 1 not in move.shape.dims:
         (user,) = move.users
         if user.opcode == "convert" and user.shape.size_bytes > move.shape.size_bytes:
             move.shape = user.shape

@@ -84,14 +84,14 @@ def test_rows_that_are_split_within_a_tile_are_copied():
     assert by_6.hbm_bytes >= (3 * 24 + 4) * MIB
 
 
-@pytest.mark.parametrize(("dtype", "passes"), [("bfloat16", 9), ("float32", 13)])
-def test_a_gated_linear_unit_pays_for_its_reshape_as_measured(dtype, passes):
+@pytest.mark.parametrize(("rows", "passes"), [((1, 512, 512), 9), ((512, 512), 13)])
+def test_a_gated_linear_unit_pays_for_its_reshape_as_measured(rows, passes):
     def unit(x, w):
-        both = jnp.einsum("...k,kgn->...gn", x, w).reshape(512, 512, 1024)
-        gate, value = jnp.split(both.astype(dtype), 2, axis=-1)
+        both = jnp.einsum("...k,kgn->...gn", x, w).reshape(*rows, 1024)
+        gate, value = jnp.split(both.astype("float32"), 2, axis=-1)
         return (jnp.tanh(gate) * value).astype(x.dtype)
 
-    shapes = (jax.ShapeDtypeStruct(dims, "bfloat16") for dims in [(512, 512, 128), (128, 2, 512)])
+    shapes = (jax.ShapeDtypeStruct(dims, "bfloat16") for dims in [(*rows, 128), (128, 2, 512)])
     result = hlotool.estimate(hlotool.parse(jax.jit(unit).lower(*shapes).as_text("hlo")), chip="v5p")
     assert result.hbm_bytes == pytest.approx((passes * 256 + 64) * MIB, rel=0.01)
     verify(result.module)
