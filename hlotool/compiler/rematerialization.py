@@ -37,6 +37,8 @@ def limit_of(machine: Machine) -> int:
 
 
 def run(module: Module, context: PassContext) -> list[str]:
+    if "least_hbm_bytes" in module.hints:  # `scheduling` has seen to it, as it can't for `opt`'s output
+        return []
     machine, limit = context.machine, limit_of(context.machine)
     first = memory = peak_memory(module)
     if EXCERPT in module.hints or memory.peak_bytes - memory.bytes_of("temporary") > machine.usable_hbm_bytes:

@@ -21,6 +21,9 @@ from hlotool.rewrite.base import PassContext
 
 
 def run(module: Module, context: PassContext) -> list[str]:
+    if module.is_scheduled:  # only its collectives change: it has been rematerialized, or is timed as it is
+        XlaSchedule().run(module, context)
+        return []
     policy = _XlaPolicy(context)
     choose_forms(module, policy, context)
     scheduler = _RematerializingScheduler(module, context, policy, buffers_assigned=False)
@@ -61,6 +64,8 @@ def _transfers(op: Instruction) -> bool:
 class _XlaScheduler(Scheduler):
     def default_limit(self) -> int:
         """What a higher limit lets an order take, rematerialization takes back."""
+        if self._was_scheduled:
+            return super().default_limit()
         machine, switches = self._context.machine, self._context.machine.switches
         share = min(switches.scheduler_memory_share, switches.rematerialization_memory_share)
         return int(machine.usable_hbm_bytes * share)

@@ -80,3 +80,9 @@ def test_a_gathered_weight_is_gathered_again_and_that_is_hidden():
     assert estimate.fits_hbm
     assert clones(estimate) and all("all-gather" in op.instruction.opcode for op in clones(estimate))
     assert sum(op.exposed_seconds for op in clones(estimate)) < 0.01 * estimate.step_seconds
+
+
+def test_scheduling_again_for_other_collectives_repeats_nothing():
+    module = there_and_back(22)
+    module.is_scheduled = True
+    assert not clones(hlotool.estimate(module, chip="v5e", collectives="blocking", as_is=True))
