@@ -8,14 +8,29 @@ import csv
 import re
 import shlex
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import click
 
 import hlotool
 from hlotool.cli.options import model_options
+from hlotool.costmodel import routines
 from hlotool.costmodel.estimate import Estimate
+from hlotool.machine.chip import load_chip
+
+# The cases that set a constant, each with what the constant would be from the other evidence alone.
+LEFT_OUT = {
+    "embedding_gather_v5e": {"gather_row_seconds": 3.5e-9},  # v5p's
+    "sj_gather_reduce": {"gather_piece_seconds": 2.4e-9},  # 7x's
+    "js_all_reduce_256mib_v5e": {"tensorcore_link_efficiency": 0.62},  # 7x's
+    "sj_topk": {"_LANE_WAIT_CYCLES": 56},  # a sort in the v5p profile
+    "topk_vocab_v6e": {"_COMPARE_CYCLES": 4},  # the compiler's code
+    "sj_topk_grouped": {"scatter_row_seconds": 8.6e-9, "_PICK_CYCLES": 19.6},  # 7x's, and a reported gather
+    "fft2_7x": {"_SPLIT_CYCLES": 0},  # there is none
+}
 
 
 class Outcome(NamedTuple):
@@ -52,10 +67,16 @@ def read_cases(shared, only=""):
         return [case for case in csv.DictReader(file) if re.search(only, f"{case['family']}/{case['name']}")]
 
 
-def run(shared, case):
-    arguments = ["--chip", case["chip"], "--topology", case["topology"], *shlex.split(case["options"])]
+def run(shared, case, left_out=False):
+    options = _keywords(
+        ["--topology", case["topology"], *shlex.split(case["options"])], standalone_mode=False
+    )
+    others = LEFT_OUT.get(case["name"], {}) if left_out else {}
+    in_code = {name: value for name, value in others.items() if hasattr(routines, name)}
+    chip = replace(load_chip(case["chip"]), **{name: others[name] for name in others.keys() - in_code})
     module = hlotool.load(shared / "data/programs" / case["file"])
-    return Outcome(case, hlotool.estimate(module, **_keywords(arguments, standalone_mode=False)))
+    with mock.patch.dict(vars(routines), in_code):
+        return Outcome(case, hlotool.estimate(module, **options | {"chip": chip}))
 
 
 def _case_row(outcome):
@@ -109,13 +130,16 @@ def main():
     parser.add_argument("shared", type=Path, help="the folder that holds data/")
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose FAMILY/NAME has this")
     parser.add_argument("--ops", type=int, default=0, metavar="N", help="list each case's N longest ops")
+    parser.add_argument("--left-out", action="store_true", help="time no case with a constant that it set")
     arguments = parser.parse_args()
     if not (arguments.shared / "data/programs/cases.csv").is_file():
         parser.error(f"{arguments.shared} has no data/programs/cases.csv")
     if not (cases := read_cases(arguments.shared, arguments.only)):
         parser.error(f"no case matches {arguments.only}")
 
-    print_summary(print_cases((run(arguments.shared, case) for case in cases), arguments.ops))
+    print_summary(
+        print_cases((run(arguments.shared, case, arguments.left_out) for case in cases), arguments.ops)
+    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ Their all-reduces of under 200 KiB all stay on the TensorCore.
 from __future__ import annotations
 
 from hlotool.analysis.effects import main_computations
-from hlotool.hlo import Builder, Instruction, Module, Shape
+from hlotool.hlo import Builder, Computation, Instruction, Module, Shape
 from hlotool.machine.machine import Machine
 from hlotool.rewrite.base import PassContext
 
@@ -19,10 +19,24 @@ _LEAST_REDUCED_BYTES = 200 << 10
 def run(module: Module, context: PassContext) -> list[str]:
     if not context.machine.switches.offloads_gathers:
         return []
-    gathers = [g for each in main_computations(module) for g in each.find("gather") if _is_large(g)]
-    for gather in gathers:
-        _offload(gather, context.machine.sparsecores)
-    return ["Large gathers are taken to run on SparseCores, beside other work."] if gathers else []
+    assumed = []
+    for computation in main_computations(module):
+        if gathers := list(filter(_is_large, computation.find("gather"))):
+            dones = [_offload(gather, context.machine.sparsecores) for gather in gathers]
+            if module.is_scheduled:
+                _spread(computation, dones)
+            assumed = ["Large gathers are taken to run on SparseCores, beside other work."]
+    return assumed
+
+
+def _spread(computation: Computation, dones: list[Instruction]) -> None:
+    """In an order that stands, each starts once it has its operands and ends where it is first needed."""
+    places: dict[Instruction, float] = {i: n for n, i in enumerate(computation.instructions)}
+    for done in dones:
+        places[done] = min((places[user] - 0.5 for user in done.users), default=places[done])
+    for start in (done.operands[0] for done in dones):
+        places[start] = max(places[operand] for operand in start.operands) + 0.25
+    computation.reorder(sorted(places, key=places.__getitem__))
 
 
 def is_too_small_to_offload(collective: Instruction, machine: Machine) -> bool:
@@ -37,7 +51,7 @@ def _is_large(gather: Instruction) -> bool:
     return count >= _LEAST_INDICES and table.unpadded_bytes >= _LEAST_TABLE_BYTES
 
 
-def _offload(gather: Instruction, cores: int) -> None:
+def _offload(gather: Instruction, cores: int) -> Instruction:
     body = Builder(gather.computation.module.add_computation(f"async_{gather.name}"))
     body.computation.root = body.clone(gather, [body.parameter(x.shape) for x in gather.operands])
     body.computation.attrs["execution_thread"] = thread = '"sparsecore"'
@@ -51,4 +65,6 @@ def _offload(gather: Instruction, cores: int) -> None:
         async_execution_thread=thread,
         backend_config=f'{{"sparse_core_config":{{"core_ids":{list(range(cores))}}}}}',
     )
-    gather.computation.replace(gather, builder.op("async-done", start, shape=gather.shape))
+    done = builder.op("async-done", start, shape=gather.shape)
+    gather.computation.replace(gather, done)
+    return done

@@ -67,7 +67,7 @@ STAGES = (
     Stage(narrowing.run, after_opt=True, before_layouts=True),
     Stage(pipelining.run),
     Stage(copies.run, after_opt=True),
-    Stage(sparsecore.run),
+    Stage(sparsecore.run, after_opt=True),
     Stage(scheduling.run),
     Stage(rematerialization.run, after_opt=True),
     Stage(vmem.run, after_opt=True, before_layouts=True),

@@ -78,6 +78,20 @@ def test_large_gathers_go_to_sparsecores_when_the_flags_say_so(options, rows, of
     verify(hlotool.parse(str(result.module)))
 
 
+def test_gathers_are_offloaded_in_a_module_that_opt_has_scheduled():
+    def step(table, indices, x):
+        return x @ x, table[indices][indices] + 1
+
+    shapes = [((65536, 4096), "bfloat16"), ((65536,), "int32"), ((16384, 16384), "bfloat16")]
+    lowered = jax.jit(step).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    module = hlotool.parse(lowered.as_text(dialect="hlo"))
+    rewritten = hlotool.optimize(module, passes="fusion,schedule", chip="7x", force=True)
+    before, after = (hlotool.estimate(each, chip="7x") for each in (module, rewritten))
+    verify(after.module)
+    assert [op.resource for op in after.ops].count("sparsecore") == 2
+    assert after.step_seconds == pytest.approx(before.step_seconds, rel=0.2)
+
+
 def test_a_small_all_reduce_stays_on_the_tensorcore_so_7x_is_no_slower_than_v5e():
     def reduced(rows, chip):
         module = hlotool.parse(f"""HloModule m, num_partitions=8
