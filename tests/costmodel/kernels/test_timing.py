@@ -116,3 +116,11 @@ TABLES = ((64,), jnp.int32), ((64, 256), jnp.int32)
 def test_measured_times(lower, function, arrays, values, milliseconds):
     estimate = hlotool.estimate(lower(function, *arrays), chip="v6e", values=values)
     assert estimate.step_seconds * 1e3 == pytest.approx(milliseconds, rel=0.15)
+
+
+def test_ragged_dot_with_many_groups_is_near_megablox(lower):
+    """With these tiles, a quarter of the rows were measured at 2.00 and 2.28 ms."""
+    arrays = bf16(131072, 4096), bf16(128, 4096, 1536), ((128,), jnp.int32)
+    functions = jax.lax.ragged_dot, lambda *given: gmm(*given, jnp.bfloat16, (512, 2048, 1536))
+    xla, megablox = (hlotool.estimate(lower(function, *arrays), chip="v6e") for function in functions)
+    assert xla.step_seconds == pytest.approx(megablox.step_seconds, rel=0.3)
