@@ -29,7 +29,7 @@ V5P_64 = {"chip": "v5p", "topology": "4x4x4"}
 def search(axes, model="8b", sequence=4096, batch=128, **options):
     """The sample, with all axes but `axes` left at 1."""
     choices = {"model": [model], "sequence": [sequence], "batch": [batch], "recompute": ["layer"]}
-    return hlotool.plan(TRANSFORMER, axes=ONE_SIZE | axes, choices=choices, **options)
+    return hlotool.plan(TRANSFORMER, axes=ONE_SIZE | axes, choices=choices, exhaustive=True, **options)
 
 
 def name(entry):
