@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 Errors = Mapping[str, float]
 """Seconds by cause. Nine times in ten, each cause puts the estimate off by less."""
 
-# The logarithm of the factor that holds nine measurements in ten, for a lone op of each kind.
+# The logarithm of the factor that holds nine measurements in ten, for a lone op of each kind. They are round
+# figures, set by judgement from the benchmarks' errors, and only their sum is checked.
 _KINDS = {
     "matmul": 0.15,
     "padded matmul": 0.3,

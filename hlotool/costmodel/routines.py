@@ -9,7 +9,8 @@ from hlotool.costmodel.region import Node
 from hlotool.costmodel.vpu import REGISTER_ELEMENTS, Rule, VectorWork, lane_dimension, reducer_ops
 from hlotool.hlo import Shape
 
-# Cycles, from single measurements on v5p and v6e. docs/accuracy.md says which.
+# Each rests on one or two published times: top-k and element gathers on v6e (SJTU-IFS/pallas-kernel-corpus,
+# oliverdutton/fast_exact_topk_tpu), a reversal and a vmapped update (openxla/xla), and an FFT on 7x.
 _COMPARE_CYCLES = 4.4  # to carry a register through one pass of a top-k or one stage of a sort
 _LANE_WAIT_CYCLES = 41  # for a result that crosses lanes, where the next step needs it
 _PICK_CYCLES = 17  # for the scalar unit to find one element's lane and move it
