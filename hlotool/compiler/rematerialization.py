@@ -4,7 +4,7 @@ Where memory is over the limit, it drops the arrays that free most for the least
 just before its next reader. XLA doesn't weigh the time, but a guess at its choice shouldn't be the dearest.
 
 Evidence: `hlo_rematerialization.cc`, and the defaults of its flags. The compiled steps that have `.remat`
-instructions end at 95 to 96% of usable HBM, and none below that has any.
+instructions end at 95 to 96% of usable HBM, and none below that has any. Two reach 98 and 99% without.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ class _Rematerializer:
             before = len(chosen)
             for recipe in sorted(filter(None, found), key=self._price):
                 is_possible = recipe.value not in self._needed and self._dropped.isdisjoint(recipe.sources)
-                if in_use[peak] > limit and is_possible:
+                if in_use[peak] > self._limit_for(recipe, limit) and is_possible:
                     self._account_for(recipe)
                     chosen.append(recipe)
             if len(chosen) == before:
@@ -114,6 +114,12 @@ class _Rematerializer:
         for recipe in chosen:
             self._apply(recipe, clones.setdefault(recipe.due, {}))
         return sum(old.opcode not in _VIEWS for made in clones.values() for old in made)
+
+    def _limit_for(self, recipe: _Recipe, limit: int) -> int:
+        """Our peak isn't sure enough to repeat a matmul on every trip, if the step can run without."""
+        is_inner = self._computation is not self._computation.module.entry
+        is_dear = is_inner and any(self._cost.op(step).matmul_flops for step in recipe.steps)
+        return max(limit, self._cost.machine.usable_hbm_bytes) if is_dear else limit
 
     def _price(self, recipe: _Recipe) -> tuple[float, int]:
         seconds = sum(self._cost.op(step).seconds for step in recipe.steps)
