@@ -61,6 +61,8 @@ class OpCost:
     vpu_seconds: float = 0.0
     hbm_seconds: float = 0.0
     is_kernel: bool = False
+    imbalance: float = 1.0
+    """A kernel's FLOPs on the busiest device, which is the one timed, over the mean."""
 
     transfer: Transfer | None = None
     phase: str = ""

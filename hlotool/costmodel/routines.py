@@ -20,21 +20,21 @@ _OPS_IN_A_TRIP = 7  # the index, its bounds, two slices, the update and the coun
 _F32_PASSES = 6  # through the MXU, at full precision
 
 
-def _index_count(node: Node, indices: Shape) -> int:
+def index_count(node: Node, indices: Shape) -> int:
     vector = node.instruction.integer("index_vector_dim", indices.rank)
     return math.prod(size for d, size in enumerate(indices.dims) if d != vector)
 
 
-def _slides(array: Shape, window: list[int], indexed: tuple[int, ...]) -> bool:
+def slides(array: Shape, window: list[int], indexed: tuple[int, ...]) -> bool:
     """Whether the index places a stretch of a dimension, as in `vmap` of a dynamic slice. That is a loop."""
     return any(1 < window[d] < array.dims[d] for d in indexed)
 
 
 def _gather(node: Node) -> VectorWork:
     table, count = node.operands[0].shape, node.shape.element_count
-    rows, window = _index_count(node, node.operands[1].shape), list(node.instruction.ints("slice_sizes"))
+    rows, window = index_count(node, node.operands[1].shape), list(node.instruction.ints("slice_sizes"))
     work = VectorWork(0, count, indices=rows)
-    if rows > 1 and _slides(table, window, node.instruction.ints("start_index_map")):
+    if rows > 1 and slides(table, window, node.instruction.ints("start_index_map")):
         work.ops_started = rows * _OPS_IN_A_TRIP
     elif count <= rows:
         work.cycles = rows * _PICK_CYCLES
@@ -44,14 +44,19 @@ def _gather(node: Node) -> VectorWork:
     return work
 
 
-def _scatter(node: Node) -> VectorWork:
+def scatter_window(node: Node) -> list[int]:
+    """How much of each dimension one update covers."""
     target, updates, op = node.operands[0].shape, node.operands[-1].shape, node.instruction
-    rows, count = _index_count(node, node.operands[len(node.operands) // 2].shape), updates.element_count
     absent = op.ints("inserted_window_dims") + op.ints("input_batching_dims")
     sizes = (updates.dims[d] for d in op.ints("update_window_dims"))
-    window = [1 if d in absent else next(sizes) for d in range(target.rank)]
+    return [1 if d in absent else next(sizes) for d in range(target.rank)]
+
+
+def _scatter(node: Node) -> VectorWork:
+    target, updates, op = node.operands[0].shape, node.operands[-1].shape, node.instruction
+    rows, count = index_count(node, node.operands[len(node.operands) // 2].shape), updates.element_count
     work = VectorWork(count, count * reducer_ops(node), indices=2 * rows)  # each is read, then written
-    if rows > 1 and _slides(target, window, op.ints("scatter_dims_to_operand_dims")):
+    if rows > 1 and slides(target, scatter_window(node), op.ints("scatter_dims_to_operand_dims")):
         work.ops_started = rows * _OPS_IN_A_TRIP
     else:
         work.scattered_rows, work.scattered_pieces = rows, rows * math.ceil(count / max(rows, 1) / LANES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -40,6 +40,8 @@ class Timeline:
     spans: list[Span] = field(default_factory=list)
     notes: list[tuple[Instruction, OpCost]] = field(default_factory=list)
     """Each instruction that comes with an assumption, or that couldn't be costed."""
+    played: list[tuple[Instruction, OpCost | tuple[Timeline, int]]] = field(default_factory=list)
+    """In order, each with its cost, or with what it calls and how often."""
 
 
 _Costs = Callable[[Instruction], OpCost]
@@ -53,20 +55,40 @@ def play(computation: Computation, machine: Machine, costs: _Costs, trips: Contr
 
     @cache
     def once(computation: Computation) -> Timeline:
-        return _Run(Timeline(computation), machine, costs).play(trips, once)
+        return _Run(Timeline(computation), machine).play(costs, trips, once)
 
     return once(computation)
 
 
+def replay(timeline: Timeline, machine: Machine, changed: Mapping[Instruction, OpCost]) -> Timeline:
+    """The same order, trips and branches with other costs. Only what a change touches is played again."""
+    touched = {instruction.computation for instruction in changed}
+
+    @cache
+    def once(old: Timeline) -> Timeline:
+        bodies = [span.body for span in old.spans if span.body]
+        if old.computation not in touched and all(once(body) is body for body in bodies):
+            return old
+        run = _Run(Timeline(old.computation), machine)
+        for instruction, what in old.played:
+            if isinstance(what, OpCost):
+                run.op(instruction, changed.get(instruction, what))
+            else:
+                run.call(instruction, once(what[0]), what[1])
+        return run.finish()
+
+    return once(timeline)
+
+
 class _Run:
-    def __init__(self, timeline: Timeline, machine: Machine, costs: _Costs) -> None:
-        self._timeline, self._machine, self._costs = timeline, machine, costs
+    def __init__(self, timeline: Timeline, machine: Machine) -> None:
+        self._timeline, self._machine = timeline, machine
         self._engines = InFlight(machine)
         self._flights: dict[Flight, OpCost] = {}
         self._started: dict[object, Flight] = {}
         self._chains: dict[Instruction | None, object] = {}
 
-    def play(self, trips: Control, play_callee: Callable[[Computation], Timeline]) -> Timeline:
+    def play(self, costs: _Costs, trips: Control, play_callee: Callable[[Computation], Timeline]) -> Timeline:
         timeline = self._timeline
         chosen: Choices = {}
         for choices, assumptions in trips.slowest(timeline.computation, lambda c: play_callee(c).seconds):
@@ -75,8 +97,12 @@ class _Run:
         for instruction in timeline.computation.instructions:
             if instruction.opcode in opcodes.CONTROL_FLOW:
                 self._control(instruction, list(map(play_callee, instruction.callees)), trips, chosen)
-            elif (cost := self._costs(instruction)) is not FREE:
-                self._op(instruction, cost)
+            elif (cost := costs(instruction)) is not FREE:
+                self.op(instruction, cost)
+        return self.finish()
+
+    def finish(self) -> Timeline:
+        timeline = self._timeline
         for flight in self._engines.pending:
             self._wait(flight)
         for flight, cost in self._flights.items():
@@ -85,7 +111,8 @@ class _Run:
         timeline.seconds = self._engines.now
         return timeline
 
-    def _op(self, instruction: Instruction, cost: OpCost) -> None:
+    def op(self, instruction: Instruction, cost: OpCost) -> None:
+        self._timeline.played.append((instruction, cost))
         if cost.assumptions or cost.unmodelled:
             self._timeline.notes.append((instruction, cost))
         self._timeline.hbm_seconds += cost.hbm_bytes / self._machine.hbm_rate
@@ -148,13 +175,17 @@ class _Run:
             if len(bodies) > 1:
                 self._timeline.notes.append((instruction, _COSTLIEST_BRANCH))
         for body, repeats in runs:
-            start, seconds = self._engines.now, body.seconds * repeats
-            if seconds > _LONGEST_SECONDS:
-                raise instruction.error(
-                    f"it would run for more than {_LONGEST_SECONDS:.0e} seconds",
-                    hint="Check the trip counts of its loops, or give them with --trip-count.",
-                )
-            self._engines.run(seconds, min(body.hbm_seconds * repeats, seconds), drives=False)
-            self._timeline.hbm_seconds += body.hbm_seconds * repeats
-            span = Span(instruction, "control", start, self._engines.now - start, body=body, repeats=repeats)
-            self._timeline.spans.append(span)
+            self.call(instruction, body, repeats)
+
+    def call(self, instruction: Instruction, body: Timeline, repeats: int) -> None:
+        self._timeline.played.append((instruction, (body, repeats)))
+        start, seconds = self._engines.now, body.seconds * repeats
+        if seconds > _LONGEST_SECONDS:
+            raise instruction.error(
+                f"it would run for more than {_LONGEST_SECONDS:.0e} seconds",
+                hint="Check the trip counts of its loops, or give them with --trip-count.",
+            )
+        self._engines.run(seconds, min(body.hbm_seconds * repeats, seconds), drives=False)
+        self._timeline.hbm_seconds += body.hbm_seconds * repeats
+        span = Span(instruction, "control", start, self._engines.now - start, body=body, repeats=repeats)
+        self._timeline.spans.append(span)

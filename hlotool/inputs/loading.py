@@ -25,7 +25,10 @@ def load(path: str | os.PathLike[str], *, module: str | int | None = None) -> hl
     From a folder the final stage of the module with the most work is taken, unless `module` gives a name,
     the number in the files' names, a stage, or "NAME:STAGE".
     """
-    return module_of(read_path(path, _choice(module)))
+    loaded = module_of(read_path(path, _choice(module)))
+    if path != "-":
+        loaded.loaded_as = (os.fspath(path), *(() if module is None else ("--module", str(module))))
+    return loaded
 
 
 def module_of(dump: Dump) -> hlo.Module:

@@ -14,10 +14,9 @@ from typing import Any
 
 from hlotool.hlo.errors import HloError
 from hlotool.machine.chip import Chip
-from hlotool.machine.flag_text import command_line
+from hlotool.machine.flag_text import command_line, read_flags
 
 VMEM_LIMIT_FLAG = "xla_tpu_scoped_vmem_limit_kib"
-OVERLAP_BETWEEN_SLICES = "--xla_tpu_enable_data_parallel_all_reduce_opt=true"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,6 +260,17 @@ def asynchronous_flag(kind: str, driver: str, chip: Chip) -> str | None:
     if safe == "sparsecore" and kind in _BY_DRIVER[safe]:
         flags |= {_BY_DRIVER["fused"][kind][0]: False} | _companions(chip)
     return " ".join(command_line(flags)) or None
+
+
+def flags_to_set(wanted: str, given: Mapping[str, str], chip: Chip) -> tuple[str, ...]:
+    """Those of some true or false flags that are neither given so already nor the default."""
+    defaults = dict.fromkeys(_ON_COLLECTIVES, False) | _defaults(chip)
+    present: dict[str, bool | None] = {**defaults}
+    for name, value in given.items():
+        with suppress(ValueError):
+            present[name] = defaults.get(name) if _is_auto(value) else _truth(value.lower())
+    flags = read_flags(wanted)
+    return command_line({name: value for name, value in flags.items() if present.get(name) != _truth(value)})
 
 
 def vmem_flag(limit: int) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from hlotool.report.parts import (
@@ -27,10 +29,11 @@ def findings_parts(found: Sequence[Finding], step_seconds: float, *, full: bool)
         return
     shown = found if full else found[:_MOST_FINDINGS]
     rest = f" ({len(found) - len(shown)} more with --all)" if len(shown) < len(found) else ""
-    yield heading(f"Findings, with the most that each could gain{rest}")
-    table = grid(figure_column(), prose_column())
-    previous = None
-    for finding in shown:
+    yield heading(f"Findings, with what each would gain{rest}")
+    gains = ["\n".join(_gains(finding, step_seconds)) or "-" for finding in shown]
+    margin = max(len(line) for gain in gains for line in gain.splitlines())
+    previous, commands = None, {""}
+    for finding, gain in zip(shown, gains, strict=True):
         where = " ".join(
             f"{word} {part}" for word, part in (("at", finding.source), ("in", finding.scope)) if part
         )
@@ -38,12 +41,21 @@ def findings_parts(found: Sequence[Finding], step_seconds: float, *, full: bool)
         remedy = "As above." if finding.remedy == previous else printable(finding.remedy)
         text.append(f" {remedy}", style="not bold")
         previous = finding.remedy
-        table.add_row(Text("\n".join(_gains(finding, step_seconds)) or "-", style="yellow"), text)
-    yield table
+        table = grid(figure_column(min_width=margin), prose_column())
+        table.add_row(Text(gain, style="yellow"), text)
+        yield table
+        if finding.command not in commands:
+            commands.add(finding.command)
+            # In one line, however long, so that it can be pasted.
+            line = " " * (margin + 2) + printable(finding.command)
+            yield Segments([Segment(line, Style(dim=True)), Segment.line()])
 
 
 def _gains(finding: Finding, step_seconds: float) -> Iterator[str]:
     if finding.gain_seconds:
-        yield f"{seconds_text(finding.gain_seconds)}, {finding.gain_seconds / step_seconds:.0%}"
+        yield (
+            "up to " * finding.gain_is_bound
+            + f"{seconds_text(finding.gain_seconds)}, {finding.gain_seconds / step_seconds:.0%}"
+        )
     if finding.gain_bytes:
         yield bytes_text(finding.gain_bytes)

@@ -123,7 +123,7 @@ def test_an_all_reduce_of_which_each_keeps_a_part_gains_half():
     (sliced,), (exposed,) = of_kind(result, "sliced-all-reduce"), of_kind(result, "exposed-collective")
     assert sliced.instruction_names == ("total", "part")
     assert sliced.gain_seconds == pytest.approx(result.exposed_collective_seconds / 2)
-    assert sliced.gain_seconds + exposed.gain_seconds == pytest.approx(result.exposed_collective_seconds)
+    assert sliced.gain_seconds + exposed.gain_seconds <= result.exposed_collective_seconds
 
 
 @pytest.mark.parametrize(
@@ -136,16 +136,6 @@ def test_an_all_reduce_of_which_each_keeps_a_part_gains_half():
 )
 def test_an_all_reduce_that_is_needed_is_left_alone(body):
     assert of_kind(estimate(body, devices=4, before=SUM), "sliced-all-reduce") == []
-
-
-@pytest.mark.parametrize(
-    ("chip", "flag"),
-    [("v5e", "fusion_fuse_all_reduce=true"), ("v6e", "offload_all_reduce=true"), ("v4", None), ("7x", None)],
-)
-def test_a_flag_is_named_only_where_it_is_off(chip, flag):
-    body = matmul(4096, 4096, 4096, "f32") + f"\n total = f32[4096,4096] all-reduce(y), {RING}, to_apply=sum"
-    (finding,) = of_kind(estimate(body, devices=4, before=SUM, chip=chip), "exposed-collective")
-    assert flag in finding.remedy if flag else "--xla" not in finding.remedy
 
 
 def test_f32_at_the_highest_precision_gains_five_passes_of_six():
@@ -217,7 +207,9 @@ def test_recomputation_gains_only_if_its_results_would_fit(ballast, has_room):
     again = at(5, "jit(f)/transpose(jvp(f))/checkpoint/rematted_computation/mlp/up")
     result = estimate(matmul(8192, 2048, 8192, extra=again) + f"\n ballast = u8[{ballast}] parameter(2)")
     (finding,) = of_kind(result, "recomputation")
-    assert finding.gain_seconds == pytest.approx(result.step_seconds * has_room)
+    assert finding.gain_seconds == pytest.approx(
+        has_room * (result.step_seconds - 2**28 / result.machine.hbm_rate)
+    )
     assert ("mlp/up" in finding.remedy) == has_room
 
 

@@ -115,7 +115,7 @@ class KernelCounter:
                 f"Devices differ in kernel {call.kernel.name}, and the busiest sets the step. Its FLOPs, "
                 f"{work.matmul_flops / mean:.2f} times the mean, are the ones reported."
             )
-            work = replace(work, assumptions=(*work.assumptions, said))
+            work = replace(work, assumptions=(*work.assumptions, said), imbalance=work.matmul_flops / mean)
         return call, work
 
     def _work(self, call: Call, peers: list[Call]) -> KernelWork | str:

@@ -88,6 +88,7 @@ class KernelTiming:
             vpu_seconds=loads["vpu"],
             hbm_seconds=loads["hbm"],
             is_kernel=True,
+            imbalance=work.imbalance,
             assumptions=work.assumptions,
             unmodelled=work.unmodelled,
         )

@@ -45,3 +45,4 @@ class KernelWork:
     dmas: float = 0  # that the kernel starts itself
     stalls: float = 0  # its waits for a DMA that it has only just started
     stalled_bytes: float = 0
+    imbalance: float = 1.0  # this device's FLOPs over the mean of all

@@ -12,6 +12,7 @@ from hlotool.hlo.stages import is_predicted
 from hlotool.machine.options import ModelOptions, takes
 from hlotool.tools.analyze.modelling import cost_model, warm_up_for_kernels
 from hlotool.tools.analyze.predicted import record_machine, record_trip_counts
+from hlotool.tools.analyze.request import REQUESTS, Request
 
 
 @takes(ModelOptions)
@@ -26,4 +27,5 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
             record_machine(result.module, cost.machine)
             if options.get("trip_counts"):
                 record_trip_counts(result.module, cost)
+        REQUESTS[result] = Request(module, options, as_is)
         return result

@@ -7,18 +7,27 @@ from collections.abc import Iterable, Iterator
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.tools.findings import (
+    attention,
+    balance,
     blocks,
+    collective_matmul,
     copies,
+    donation,
     exposed,
+    looped_sums,
     memory,
     padding,
     precision,
     ragged,
     recomputation,
     resharding,
+    routines,
+    scanned_cache,
+    unexplained,
 )
 from hlotool.tools.findings.finding import Finding
 from hlotool.tools.findings.step import Flaw, Step
+from hlotool.tools.findings.trials import Trial, Trials
 
 __all__ = ["Finding", "findings"]
 
@@ -26,12 +35,19 @@ __all__ = ["Finding", "findings"]
 _RULES = (
     memory.out_of_hbm,
     memory.out_of_vmem,
+    donation.undonated,
+    scanned_cache.copied_caches,
     resharding.needless_collectives,
+    looped_sums.sums_in_loops,
+    collective_matmul.loops_of_permutes,
+    attention.plain_attention,
+    balance.unbalanced_kernels,
     recomputation.checkpointed,
     recomputation.by_the_compiler,
     exposed.collectives,
     exposed.host_transfers,
     ragged.dense_ragged_dots,
+    routines.slow_routines,
     precision.wide_matmuls,
     blocks.small_blocks,
     padding.in_memory,
@@ -41,13 +57,7 @@ _RULES = (
     memory.short_of_vmem,
 )
 _FATAL = ("out-of-hbm", "out-of-vmem")
-_ONE_FLAG_FOR_ALL = ("short-of-vmem",)
-
-_LEAST_SHARE_OF_STEP = 0.01
-_LEAST_SECONDS = 1e-6  # about what it takes to start an op
-_LEAST_SHARE_OF_HBM = 0.01
-_LEAST_SHARE_OF_PEAK = 0.1
-_LEAST_BYTES = 1 << 20
+_WORTH_OF_A_BOUND = 0.5  # beside a gain that was timed
 
 
 def findings(estimate: Estimate) -> list[Finding]:
@@ -56,54 +66,40 @@ def findings(estimate: Estimate) -> list[Finding]:
         raise TypeError(f"expected the result of hlotool.estimate, not {type(estimate).__name__}")
     with gc_paused():
         step = Step(estimate)
-        alike: dict[tuple[str, str], list[Flaw]] = {}
-        for rule in _RULES:
-            for flaw in rule(step):
-                alike.setdefault((flaw.kind, flaw.remedy), []).append(flaw)
-        found = [_merged(group, step) for flaws in alike.values() for group in _reported(flaws, step)]
+        trials = Trials(step)
+        tried = [*trials.run([*_changes((flaw for rule in _RULES for flaw in rule(step)), step, trials)])]
+        tried += trials.run([*_changes(unexplained.slow_ops(step, trials.changed), step, trials)])
+        found = [_finding(trial, step, trials) for trial in tried]
 
     def rank(finding: Finding) -> tuple[bool, float]:
-        of_hbm = finding.gain_bytes / estimate.machine.hbm_bytes
-        return finding.kind not in _FATAL, -max(step.share(finding.gain_seconds), of_hbm)
+        of_step = step.share(finding.gain_seconds) * (_WORTH_OF_A_BOUND if finding.gain_is_bound else 1)
+        return finding.kind not in _FATAL, -max(of_step, finding.gain_bytes / estimate.machine.hbm_bytes)
 
     return sorted(found, key=rank)
 
 
-def _reported(flaws: list[Flaw], step: Step) -> Iterator[list[Flaw]]:
+def _changes(flaws: Iterable[Flaw], step: Step, trials: Trials) -> Iterator[Trial]:
     """Flaws with one remedy, by source line. Lines that don't matter alone may still matter together."""
-    estimate, source_of = step.estimate, step.scopes.origins.source
-    if not _matters(flaws, estimate):
-        return
-    by_line: dict[object, list[Flaw]] = {}
+    alike: dict[tuple[str, str], list[Flaw]] = {}
     for flaw in flaws:
-        line = None if flaw.kind in _ONE_FLAG_FOR_ALL else source_of(flaw.instruction)
-        by_line.setdefault(line, []).append(flaw)
-    rest: list[Flaw] = []
-    for group in by_line.values():
-        if _matters(group, estimate):
-            yield group
-        else:
-            rest += group
-    if _matters(rest, estimate):
-        yield rest
+        alike.setdefault((flaw.kind, flaw.remedy), []).append(flaw)
+    for group in alike.values():
+        if not trials.matters(trials.hoped(group)):
+            continue
+        by_line: dict[object, list[Flaw]] = {}
+        for flaw in group:
+            line = None if flaw.everywhere else step.scopes.origins.source(flaw.instruction)
+            by_line.setdefault(line, []).append(flaw)
+        hopes = list(map(trials.hoped, by_line.values()))
+        rest = trials.hoped([flaw for hope in hopes if not trials.matters(hope) for flaw in hope.flaws])
+        yield from filter(trials.matters, [*hopes, rest])
 
 
-def _matters(flaws: list[Flaw], estimate: Estimate) -> bool:
-    seconds, size = sum(flaw.seconds for flaw in flaws), sum(flaw.size for flaw in flaws)
-    return (
-        any(flaw.always for flaw in flaws)
-        or seconds >= max(_LEAST_SHARE_OF_STEP * estimate.step_seconds, _LEAST_SECONDS)
-        or size >= max(_LEAST_SHARE_OF_PEAK * estimate.peak_hbm_bytes, _LEAST_BYTES)
-        or size >= _LEAST_SHARE_OF_HBM * estimate.machine.hbm_bytes
-    )
-
-
-def _merged(group: Iterable[Flaw], step: Step) -> Finding:
+def _finding(trial: Trial, step: Step, trials: Trials) -> Finding:
     source_of = step.scopes.origins.source
-    flaws = sorted(group, key=lambda flaw: (-flaw.seconds, -flaw.size))
+    flaws = sorted(trial.flaws, key=lambda flaw: (-trials.most_seconds(flaw.costs), -flaw.size))
     first = flaws[0]
     names = dict.fromkeys(each.name for flaw in flaws for each in (flaw.instruction, *flaw.others))
-    sizes = [flaw.size for flaw in flaws]
     source = source_of(first.instruction)
     elsewhere = ", on several lines" if any(source_of(flaw.instruction) != source for flaw in flaws) else ""
     return Finding(
@@ -113,7 +109,19 @@ def _merged(group: Iterable[Flaw], step: Step) -> Finding:
         instruction_names=tuple(names),
         source=source,
         scope=step.scopes.of(first.instruction).brief,
-        gain_seconds=sum(flaw.seconds for flaw in flaws),
-        # Ops take turns in scoped VMEM, whereas buffers at the peak are all there at once.
-        gain_bytes=max(sizes) if first.kind == "out-of-vmem" else sum(sizes),
+        gain_seconds=trial.seconds,
+        gain_bytes=trial.size,
+        gain_is_bound=trial.is_bound,
+        command=_command(first, step),
     )
+
+
+def _command(flaw: Flaw, step: Step) -> str:
+    """A change to the source shows only in a new dump."""
+    if not step.request:
+        return ""
+    if flaw.rebuild and flaw.rebuild.passes:
+        return step.request.command("opt", "--passes", flaw.rebuild.passes, "-o", "changed.hlo")
+    if flaw.rebuild and flaw.rebuild.options:
+        return step.request.changed(flaw.rebuild.options).command("analyze")
+    return step.request.command(*flaw.command or ("diff", "changed.hlo"))

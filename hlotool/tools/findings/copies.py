@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import Instruction, opcodes
-from hlotool.tools.findings.step import Flaw, Step
+from hlotool.tools.findings.step import Flaw, Step, scaled
 from hlotool.units import brief_bytes
 
 _MOVES = opcodes.REARRANGES - opcodes.FREE
@@ -31,8 +31,8 @@ _CAUSES = {
     ),
     "duplicate": (
         "duplicates {shape}, {size}",
-        "The old value is still needed while the new one is written: donate the argument, or finish reading "
-        "an array before updating it.",
+        "The old value is still needed while the new one is written: finish reading an array before "
+        "updating it, and don't return both.",
     ),
     "carry": (
         "duplicates {shape}, {size}, each time round a loop",
@@ -43,15 +43,17 @@ _CAUSES = {
 
 
 def costly_copies(step: Step) -> Iterator[Flaw]:
-    unsure = "" if step.estimate.stage == "compiled" else " The compiler may avoid it: check a compiled dump."
+    unsure = "" if step.is_compiled else " The compiler may avoid it: check a compiled dump."
     for op in step.ops:
-        if (move := _move(op)) and move.shape.unpadded_bytes >= _LEAST_BYTES:
+        if (move := move_of(op)) and move.shape.unpadded_bytes >= _LEAST_BYTES:
             what, remedy = _CAUSES[_cause(move, op.instruction)]
             what = what.format(shape=move.operands[0].shape.bare, size=brief_bytes(move.shape.unpadded_bytes))
-            yield Flaw("copy", op.instruction, f"{op.name} {what}", remedy + unsure, step.claim(op))
+            yield Flaw(
+                "copy", op.instruction, f"{op.name} {what}", remedy + unsure, scaled([op], 0), is_symptom=True
+            )
 
 
-def _move(op: OpEstimate) -> Instruction | None:
+def move_of(op: OpEstimate) -> Instruction | None:
     """The instruction that moves the array, if the op does nothing else. A prefetch isn't one."""
     instruction, transfer = op.instruction, op.cost.transfer
     if op.cost.matmul_flops or op.cost.is_kernel or (transfer and transfer.resource != "sparsecore"):

@@ -10,7 +10,7 @@ from hlotool.hlo.sources import SourceLocation
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Gains are modelled, per device and per step. No second is in the gain of two findings."""
+    """Gains are modelled with the change made, per device and per step. No second is gained twice."""
 
     kind: str
     """docs/findings.md lists the kinds."""
@@ -24,6 +24,10 @@ class Finding:
     gain_seconds: float = 0.0
     gain_bytes: int = 0
     """Of peak HBM, or for a finding about VMEM, of that."""
+    gain_is_bound: bool = False
+    """Whether no remedy could be timed, so that the gain is only the most that one could give."""
+    command: str = ""
+    """The `hlotool` command that shows the effect, quoted for a shell."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -35,4 +39,6 @@ class Finding:
             "scope": self.scope,
             "gain_seconds": self.gain_seconds,
             "gain_bytes": self.gain_bytes,
+            "gain_is_bound": self.gain_is_bound,
+            "command": self.command,
         }

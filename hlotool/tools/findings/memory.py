@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hlotool.costmodel.memory import LiveBuffer, MemoryProfile
+from hlotool.costmodel.memory import MemoryProfile
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.machine.flags import vmem_flag, vmem_limits
 from hlotool.tools.analyze.fit import over_vmem_limit
-from hlotool.tools.findings.step import Flaw, Step
+from hlotool.tools.findings.donation import donation
+from hlotool.tools.findings.padding import repacking
+from hlotool.tools.findings.step import Flaw, Rebuild, Step, lasting
 from hlotool.units import brief_bytes
 
 _BUFFERS_NAMED = 8
@@ -22,25 +24,26 @@ def out_of_hbm(step: Step) -> Iterator[Flaw]:
     if memory.peak_bytes <= room:
         return
     largest, excess = memory.buffers[0], memory.peak_bytes - room
+    cure = donation(step)
+    cure = cure if cure and cure.size >= excess else None
     yield Flaw(
         "out-of-hbm",
         largest.instruction,
         f"Out of HBM: {brief_bytes(memory.peak_bytes)} where {brief_bytes(room)} is usable. "
         f"The largest buffer is {largest.instruction.name}, {largest.shape.bare}: "
         f"{brief_bytes(largest.bytes)}",
-        _hbm_remedy(memory, largest, excess),
+        f"{cure.remedy} That frees {brief_bytes(cure.size)}." if cure else _hbm_remedy(memory, excess),
+        cure.costs if cure else {},
         size=excess,
         others=tuple(buffer.instruction for buffer in memory.buffers[1:_BUFFERS_NAMED]),
         always=True,
     )
 
 
-def _hbm_remedy(memory: MemoryProfile, largest: LiveBuffer, excess: int) -> str:
-    arguments = {buffer.shape.bare for buffer in memory.buffers if buffer.kind == "argument"}
-    undonated = sum(b.bytes for b in memory.buffers if b.kind == "output" and b.shape.bare in arguments)
-    if undonated >= excess:
-        freed = brief_bytes(undonated)
-        return f"Donate the arguments that the step replaces (donate_argnums): that frees {freed}."
+def _hbm_remedy(memory: MemoryProfile, excess: int) -> str:
+    largest = memory.buffers[0]
+    if largest.bytes - largest.unpadded_bytes >= excess:
+        return f"It would fit but for that array's padding. {repacking(largest.shape)}"
     if 2 * largest.bytes > memory.peak_bytes:
         return "Shard that array, or work on it a block at a time (jax.lax.map, or a flash attention kernel)."
     if 2 * memory.bytes_of("argument") > memory.peak_bytes:
@@ -52,7 +55,7 @@ def _hbm_remedy(memory: MemoryProfile, largest: LiveBuffer, excess: int) -> str:
 
 def out_of_vmem(step: Step) -> Iterator[Flaw]:
     machine = step.machine
-    if step.estimate.stage == "compiled" and machine.vmem_limit_is_assumed:
+    if step.is_compiled and machine.vmem_limit_is_assumed:
         return  # it did compile, so its limit was higher than the one that is assumed
     over = list(over_vmem_limit(step.estimate))
     needed = max((op.cost.vmem_bytes for op, _ in over), default=0)
@@ -60,12 +63,14 @@ def out_of_vmem(step: Step) -> Iterator[Flaw]:
     for op, limit in over:
         holds = " for its double-buffered blocks and scratch" if op.cost.is_kernel else ""
         smaller = "Make its blocks smaller" if op.cost.is_kernel else "Fuse fewer operands into it"
+        rebuild = None
         if not enough:
             otherwise = f": {machine.chip.name} has only {brief_bytes(machine.chip.core_vmem_bytes)} of VMEM"
         elif limit != machine.vmem_limit:
             otherwise = f", or raise its vmem_limit_bytes to {enough}"
         else:
             otherwise = f", or set {vmem_flag(enough)}"
+            rebuild = Rebuild({"vmem_limit": enough})
         yield Flaw(
             "out-of-vmem",
             op.instruction,
@@ -74,6 +79,7 @@ def out_of_vmem(step: Step) -> Iterator[Flaw]:
             f"{smaller}{otherwise}.",
             size=op.cost.vmem_bytes - limit,
             always=True,
+            rebuild=rebuild,
         )
 
 
@@ -83,10 +89,8 @@ def short_of_vmem(step: Step) -> Iterator[Flaw]:
     if limit <= machine.vmem_limit:
         return
     roomy = TensorCore(replace(machine, vmem_limit=limit), keeps_placement=False)
-    remedy = (
-        f"Set {vmem_flag(limit)}. That leaves less for prefetches: hlotool whatif --axes vmem weighs both."
-    )
-    is_unrecorded = step.estimate.stage == "compiled" and machine.vmem_limit_is_assumed
+    remedy, rebuild = f"Set {vmem_flag(limit)}.", Rebuild({"vmem_limit": limit})
+    is_unrecorded = step.is_compiled and machine.vmem_limit_is_assumed
     for work, ops in step.matmuls:
         cost = ops[0].cost
         if not cost.tiles or cost.tiles.steps == 1:
@@ -104,4 +108,7 @@ def short_of_vmem(step: Step) -> Iterator[Flaw]:
                 f"{brief_bytes(cost.hbm_bytes)} of HBM, and those for {brief_bytes(limit)} "
                 f"{brief_bytes(then.hbm_bytes)}"
             )
-            yield Flaw("short-of-vmem", op.instruction, title, remedy, step.claim_each_run(op, saved))
+            costs = lasting(op, op.cost.seconds - saved)
+            yield Flaw(
+                "short-of-vmem", op.instruction, title, remedy, costs, rebuild=rebuild, everywhere=True
+            )

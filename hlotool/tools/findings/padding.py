@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import permutations
 
 from hlotool.costmodel import layouts
+from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import OpEstimate
-from hlotool.costmodel.mxu import speedup
+from hlotool.costmodel.mxu import Matmul, speedup
 from hlotool.costmodel.pipeline import overlapped
+from hlotool.costmodel.work import Work
 from hlotool.hlo import Instruction, Shape
 from hlotool.hlo.shape import round_up
-from hlotool.tools.findings.step import Flaw, Step
+from hlotool.hlo.sources import op_name
+from hlotool.tools.findings.step import Flaw, Step, lasting
 from hlotool.units import brief_bytes
 
 _PADDED = 1.25  # stored bytes for each byte of data
@@ -21,10 +25,6 @@ _SHAPES_NAMED = 3
 _FULL_ENOUGH = 0.8
 # Heads of 128 half fill an array of 256. Nearly every model has them, so it tells nobody anything.
 _FULL_ENOUGH_FOR_A_KERNEL = 0.4
-_WIDER_GROUPS = (
-    "Each product is of a matrix and a vector, as in a depthwise convolution or in decoding: only fewer and "
-    "wider groups, or more queries for each key, fill the MXU."
-)
 
 
 @dataclass
@@ -49,10 +49,12 @@ def in_memory(step: Step) -> Iterator[Flaw]:
     for buffer in step.estimate.memory.buffers:
         if _is_padded(buffer.shape, buffer.bytes):
             waste(buffer.shape, buffer.bytes, buffer.instruction).size += buffer.bytes - buffer.unpadded_bytes
+    costs: dict[Instruction, OpCost] = {}
     for op in step.ops:
-        if op.resource == "hbm" and not op.cost.is_kernel:
-            for shape, maker, seconds in _padded_traffic(step, op):
-                waste(shape, layouts.stored_bytes(shape), maker).seconds += seconds
+        if op.resource == "hbm" and not op.cost.is_kernel and (padded := list(_padded_traffic(op))):
+            costs |= lasting(op, op.cost.seconds - sum(seconds for _, _, seconds in padded))
+            for shape, maker, seconds in padded:
+                waste(shape, layouts.stored_bytes(shape), maker).seconds += op.runs * seconds
     if not wastes:
         return
     peak = max(step.estimate.peak_hbm_bytes, 1)
@@ -67,8 +69,8 @@ def in_memory(step: Step) -> Iterator[Flaw]:
         "padding",
         makers[0],
         f"Padding: {named}",
-        _memory_remedy(worst[0].shape),
-        sum(each.seconds for each in worst),
+        repacking(worst[0].shape),
+        costs,
         sum(each.size for each in worst),
         tuple(makers[1:]),
     )
@@ -78,7 +80,7 @@ def _is_padded(shape: Shape, stored: int) -> bool:
     return stored >= max(_PADDED * shape.unpadded_bytes, shape.unpadded_bytes + _LEAST_WASTE)
 
 
-def _padded_traffic(step: Step, op: OpEstimate) -> Iterator[tuple[Shape, Instruction, float]]:
+def _padded_traffic(op: OpEstimate) -> Iterator[tuple[Shape, Instruction, float]]:
     """Each padded array that an op reads or writes whole, with the time that its padding takes to move."""
     cost = op.cost
     padded = [
@@ -91,26 +93,28 @@ def _padded_traffic(step: Step, op: OpEstimate) -> Iterator[tuple[Shape, Instruc
     ]
     if wasted := sum(size for _, _, size in padded):
         share = min(wasted / cost.hbm_bytes, 1 - cost.mxu_seconds / cost.seconds)
-        gain = step.claim_each_run(op, share * min(cost.hbm_seconds, op.seconds))
+        gain = share * min(cost.hbm_seconds, cost.seconds)
         yield from ((leaf, maker, gain * size / wasted) for leaf, maker, size in padded)
 
 
-def _memory_remedy(shape: Shape) -> str:
-    tiles = shape.layout.tiles if shape.layout else ()
-    sides = reversed(tiles[0]) if tiles else (layouts.LANES, layouts.SUBLANES)
-    pads = [(shape.dims[d], side) for d, side in zip(shape.minor_to_major, sides, strict=False) if side > 0]
+def repacking(shape: Shape) -> str:
+    """Names the dimension that grows most."""
+    if shape.layout and shape.layout.tiles:
+        sizes = [shape.dims[d] for d in shape.minor_to_major]
+        pads = [pad for pad in zip(sizes, reversed(shape.layout.tiles[0]), strict=False) if pad[1] > 0]
+    else:  # it is counted in the best layout that it could have
+        pairs = permutations(shape.dims if shape.rank > 1 else (*shape.dims, 1, 1), 2)
+        width, height = min(pairs, key=lambda pair: layouts.padding(*pair, shape.dtype))
+        pads = [(width, layouts.LANES), (height, layouts.tile_rows(height, shape.dtype))]
     size, side = max(pads, key=lambda pad: round_up(*pad) / pad[0], default=(1, 1))
     return (
         f"A dimension of {size} is padded to {round_up(size, side)}: merge it with a neighbour, or "
-        "transpose so that the last two dimensions are multiples of 8 and 128."
+        "store the array so that its last two dimensions are multiples of 8 and 128."
     )
 
 
 def in_matmuls(step: Step) -> Iterator[Flaw]:
     side = step.machine.chip.mxu_side
-    remedy = (
-        f"Make its sizes on each device multiples of {side}, or join it with matmuls that share an operand."
-    )
     for work, ops in step.matmuls:
         main, cost = work.matmuls[0], ops[0].cost
         filled = _unpadded_seconds(step, cost.matmul_flops) / speedup(main, step.machine) / cost.mxu_seconds
@@ -119,19 +123,37 @@ def in_matmuls(step: Step) -> Iterator[Flaw]:
         # Whatever is next in line then bounds it.
         saved = cost.mxu_seconds - max(cost.mxu_seconds * filled, cost.hbm_seconds, cost.vpu_seconds)
         shape = f"{main.m} x {math.ceil(main.k)} by {math.ceil(main.k)} x {main.n}"
-        is_depthwise = main.batch > 1 and min(main.m, main.n) == 1
         times = f", {round(main.batch):,} times" if main.batch > 1 else ""
+        remedy, is_bound = _matmul_remedy(work, main, side)
         for op in ops:
             title = (
                 f"{op.name} multiplies {shape}{times}, which fills {filled:.0%} of the {side} x {side} MXU"
             )
-            yield Flaw(
-                "padding",
-                op.instruction,
-                title,
-                _WIDER_GROUPS if is_depthwise else remedy,
-                step.claim_each_run(op, saved),
+            costs = lasting(op, op.cost.seconds - saved)
+            yield Flaw("padding", op.instruction, title, remedy, costs, is_bound=is_bound)
+
+
+def _matmul_remedy(work: Work, main: Matmul, side: int) -> tuple[str, bool]:
+    """With whether its gain is only a bound. The compiler makes a convolution of every dot."""
+    sizes, op = (main.m, math.ceil(main.k), main.n), work.main and work.main.instruction
+    is_einsum = not op or op.opcode != "convolution" or op_name(op).endswith("dot_general")
+    if is_einsum and sizes.count(1) >= 2:
+        return (
+            "This einsum only scales or sums elementwise, as a norm does: write it with * and jnp.sum, "
+            "which need no MXU."
+        ), False
+    if main.batch > 1 and min(main.m, main.n) == 1:
+        if is_einsum:
+            return (
+                "Each product is of a matrix and a vector: only more queries for each key fill the MXU.",
+                True,
             )
+        return "In a depthwise convolution only fewer and wider groups fill the MXU.", True
+    short = max(sizes, key=lambda size: round_up(size, side) / size)
+    return (
+        f"A side of {short} takes as long as one of {round_up(short, side)}: shard another dimension, join "
+        "it with matmuls that share an operand, or widen the model for free."
+    ), True
 
 
 def in_kernels(step: Step) -> Iterator[Flaw]:
@@ -151,7 +173,8 @@ def in_kernels(step: Step) -> Iterator[Flaw]:
                 for mxu in (cost.mxu_seconds, unpadded)
             )
             title = f"The matmuls of the kernel {op.name} fill {filled:.0%} of the MXU"
-            yield Flaw("padding", op.instruction, title, remedy, step.claim_each_run(op, now - then))
+            costs = lasting(op, cost.seconds - now + then)
+            yield Flaw("padding", op.instruction, title, remedy, costs, is_bound=True)
 
 
 def _unpadded_seconds(step: Step, flops: float) -> float:

@@ -9,7 +9,7 @@ from hlotool.costmodel.mxu import Matmul, speedup
 from hlotool.hlo.shape import dtype_bits, is_float
 from hlotool.hlo.sources import op_name
 from hlotool.tools.analyze.matmuls import FP8, narrowed, operand_bits, quantising_bytes
-from hlotool.tools.findings.step import Flaw, Step
+from hlotool.tools.findings.step import Flaw, Step, lasting
 
 _FP8_RUN = 0.1  # the share of matmul FLOPs with an FP8 operand from which a run counts as FP8
 _WORTH_CASTING = 0.05  # of an op's time
@@ -36,12 +36,13 @@ def wide_matmuls(step: Step) -> Iterator[Flaw]:
         saved = now - step.core.cost(narrowed(work, dtype)).seconds - extra
         if saved >= _WORTH_CASTING * now:
             for op in ops:
-                yield Flaw(kind, op.instruction, f"{op.name} {what}", remedy, step.claim_each_run(op, saved))
+                costs = lasting(op, op.cost.seconds - saved)
+                yield Flaw(kind, op.instruction, f"{op.name} {what}", remedy, costs)
 
 
 def _f32_advice(matmul: Matmul, passes: int) -> tuple[str, str]:
     what = f"multiplies {matmul.lhs_dtype} by {matmul.rhs_dtype}"
-    cast = "cast its operands to bf16, with preferred_element_type=jnp.float32 to keep the sums in f32."
+    cast = "store its operands in bf16, with preferred_element_type=jnp.float32 to keep the sums in f32."
     if passes > 1:
         return (
             f"{what} at {matmul.precision} precision, in {passes} passes of the MXU",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlotool.hlo.sources import op_name
-from hlotool.tools.findings.step import Flaw, Step
+from hlotool.tools.findings.step import Flaw, Step, lasting
 
 _REMEDY = "Use a grouped matmul kernel, such as gmm of jax.experimental.pallas.ops.tpu.megablox."
 
@@ -18,5 +18,5 @@ def dense_ragged_dots(step: Step) -> Iterator[Flaw]:
         if "/ragged_dot" in op_name(work.main.instruction):
             for op in ops:
                 title = f"{op.name} does a ragged_dot by multiplying every row with all {groups} groups"
-                saved = op.cost.seconds - max(op.cost.mxu_seconds / groups, op.cost.hbm_seconds)
-                yield Flaw("dense-ragged-dot", op.instruction, title, _REMEDY, step.claim_each_run(op, saved))
+                costs = lasting(op, max(op.cost.mxu_seconds / groups, op.cost.hbm_seconds))
+                yield Flaw("dense-ragged-dot", op.instruction, title, _REMEDY, costs)

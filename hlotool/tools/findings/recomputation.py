@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from hlotool.analysis.values import Value
+from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.layouts import stored_bytes
+from hlotool.hlo import Instruction, opcodes
+from hlotool.hlo.sources import source_location
 from hlotool.tools.analyze.breakdowns.scopes import COMPILER_CLONE
-from hlotool.tools.findings.step import Flaw, Step
+from hlotool.tools.findings.step import LEAST_SHARE, Flaw, Step, lasting, scaled
 from hlotool.units import brief_bytes
 
 _USABLE_HBM = 0.95  # the rest is for the runtime and for fragmentation
 _WORTH_KNOWING = 0.1
-_LEAST_SHARE = 0.01
-_SCOPES_NAMED = 3
+_MOST_NAMED = 5
+_NUMBER = re.compile(r"\d+(?='?\]\[|'?\]\.)")  # of a layer, among others
 
 
 def checkpointed(step: Step) -> Iterator[Flaw]:
@@ -23,30 +28,25 @@ def checkpointed(step: Step) -> Iterator[Flaw]:
     total = step.share(sum(op.step_seconds for op in phase))
     repeated = {op for op in phase if not COMPILER_CLONE.search(op.name)}
     again = [op for op in step.ops if op.cost.core_seconds and op in repeated]
-    if step.share(sum(op.step_seconds for op in again)) < _LEAST_SHARE:
+    if step.share_of(again) < LEAST_SHARE:
         return
-    spare = 0 if _clones(step) else step.machine.hbm_bytes * _USABLE_HBM - step.estimate.peak_hbm_bytes
-    kept, used = [], 0
-    worth_keeping = (op for op in again if op.cost.matmul_flops)
-    for op in sorted(worth_keeping, key=lambda op: _kept_bytes(op) / (op.runs * op.seconds)):
-        if used + _kept_bytes(op) <= spare:
-            kept.append(op)
-            used += _kept_bytes(op)
+    kept = _worth_keeping(step, again)
+    ops = sorted((op for group in kept.values() for op in group), key=lambda op: -op.step_seconds)
     whose = "jax.checkpoint's" if len(repeated) == len(phase) else "jax.checkpoint's and the compiler's"
     title = f"{whose} recomputation takes {total:.1%} of the step"
-    if step.share(sum(op.runs * op.seconds for op in kept)) >= _LEAST_SHARE:
-        kept.sort(key=lambda op: -op.step_seconds)
-        places = dict.fromkeys(
-            step.scopes.of(op.instruction).brief or str(op.source or op.name) for op in kept
-        )
+    if step.share(sum(_saved(step, op) for op in ops)) >= LEAST_SHARE:
+        costs: dict[Instruction, OpCost] = {}
+        for op in ops:
+            costs |= lasting(op, _keeping_seconds(step, op))
         yield Flaw(
             "recomputation",
-            kept[0].instruction,
-            f"{title}, and HBM has room to keep {brief_bytes(used)} of its results",
-            f"Keep the results of {', '.join(list(places)[:_SCOPES_NAMED])}: mark them with checkpoint_name, "
-            "and list them in the policy save_only_these_names.",
-            sum(step.claim_each_run(op, op.seconds) for op in kept),
-            others=tuple(op.instruction for op in kept[1:]),
+            ops[0].instruction,
+            f"{title}, and HBM has room to keep {brief_bytes(_kept_bytes(step, ops))} of its results",
+            f"Keep the results of {'; '.join(kept)}. Mark each, in every layer, with "
+            f"checkpoint_name(x, 'kept'), and give "
+            "jax.checkpoint policy=jax.checkpoint_policies.save_only_these_names('kept').",
+            costs,
+            others=tuple(op.instruction for op in ops[1:]),
         )
     elif total >= _WORTH_KNOWING and step.estimate.fits_hbm:
         yield Flaw(
@@ -60,16 +60,60 @@ def checkpointed(step: Step) -> Iterator[Flaw]:
         )
 
 
-def _kept_bytes(op: OpEstimate) -> int:
+def _worth_keeping(step: Step, again: list[OpEstimate]) -> dict[str, list[OpEstimate]]:
+    """By what the user would call them. One name marks a matmul in every layer, so it is all or none."""
+    alike: dict[str, list[OpEstimate]] = {}
+    first: dict[str, str] = {}
+    for op in again:
+        if op.cost.matmul_flops and _saved(step, op) > 0:
+            label = _label(step, op)
+            alike.setdefault(first.setdefault(_NUMBER.sub("", label), label), []).append(op)
+    gains = {label: sum(_saved(step, op) for op in ops) for label, ops in alike.items()}
+    sizes = {label: _kept_bytes(step, ops) for label, ops in alike.items()}
+    spare = 0 if _clones(step) else step.machine.hbm_bytes * _USABLE_HBM - step.estimate.peak_hbm_bytes
+    fitting = []
+    for label in sorted(alike, key=lambda label: sizes[label] / gains[label]):
+        if sizes[label] <= spare:
+            fitting.append(label)
+            spare -= sizes[label]
+    return {label: alike[label] for label in sorted(fitting, key=lambda label: -gains[label])[:_MOST_NAMED]}
+
+
+def _label(step: Step, op: OpEstimate) -> str:
+    """A line may hold several matmuls, which their weights tell apart, or else their shapes."""
+    origins = step.scopes.origins
+    matmuls = [node.instruction for node in step.nodes(op) if node.opcode in opcodes.MATMUL]
+    told = next((each for each in matmuls if source_location(each)), op.instruction)
+    source, scope = origins.source(told), step.scopes.of(op.instruction).brief
+    names = (origins.argument(Value(operand)) for matmul in matmuls for operand in matmul.operands)
+    if weight := next(filter(None, names), ""):
+        what = f"the matmul with {weight}"
+    else:
+        what = f"the matmul that gives {matmuls[0].shape.bare}" if matmuls else "the kernel"
+    return what + (f" in {scope}" if scope else "") + (f" at {source}" if source else "")
+
+
+def _keeping_seconds(step: Step, op: OpEstimate) -> float:
+    """The forward pass writes the result for the backward one to read."""
+    return 2 * _result_bytes(step, op) / step.machine.hbm_rate
+
+
+def _saved(step: Step, op: OpEstimate) -> float:
+    return op.runs * (op.cost.seconds - _keeping_seconds(step, op))
+
+
+def _kept_bytes(step: Step, ops: Iterable[OpEstimate]) -> int:
     """Each run's result must last from the forward pass to the backward one."""
-    return op.runs * _result_bytes(op)
+    return sum(op.runs * _result_bytes(step, op) for op in ops)
 
 
-def _result_bytes(op: OpEstimate) -> int:
-    shape = op.instruction.shape
-    if op.cost.phase == "step" and shape.elements:
-        shape = shape.elements[0]  # the others are the buffers of the collective that it drives
-    return stored_bytes(shape)
+def _result_bytes(step: Step, op: OpEstimate) -> int:
+    """A fusion may give more, or only a sum of it. What it rounds at once is kept rounded."""
+    nodes = step.nodes(op)
+    if not (results := [node for node in nodes if node.opcode in opcodes.MATMUL]):
+        return stored_bytes(op.instruction.shape)
+    results += [node for node in nodes if node.opcode == "convert" and node.operands[0] is results[-1]]
+    return results[-1].shape.unpadded_bytes
 
 
 def by_the_compiler(step: Step) -> Iterator[Flaw]:
@@ -80,7 +124,7 @@ def by_the_compiler(step: Step) -> Iterator[Flaw]:
             f"The compiler ran short of HBM, so it repeats {clones[0].name}"
             + (f" and {len(clones) - 1} other ops" if len(clones) > 1 else ""),
             "Free some HBM, with a smaller batch, more sharding or offloading, and it will stop.",
-            sum(map(step.claim, clones)),
+            scaled(clones, 0),
             others=tuple(op.instruction for op in clones[1:]),
         )
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import islice
 
 from hlotool.analysis.values import Value, ValueFlow
+from hlotool.costmodel.custom_calls import BOOKKEEPING
+from hlotool.costmodel.kernels import is_kernel
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.shape import is_float
 
 VIEWS = opcodes.REARRANGES | {"get-tuple-element", "opt-barrier", "tuple"}
-_ENDS_THE_SEARCH = opcodes.MATMUL | opcodes.COLLECTIVE | opcodes.CONTROL_FLOW | {"custom-call", "gather"}
+_ENDS_THE_SEARCH = opcodes.MATMUL | opcodes.COLLECTIVE | opcodes.CONTROL_FLOW | {"gather"}
 _MOST_STEPS = 40
 
 
@@ -39,7 +42,7 @@ def slicing_of(whole: Instruction, flow: ValueFlow) -> Slicing | None:
                 if not _depends_on_device(user, flow):
                     return None
                 found = user
-            elif user.opcode in _ENDS_THE_SEARCH:
+            elif user.opcode in _ENDS_THE_SEARCH or is_kernel(user):
                 return None
             elif user.opcode not in ("fusion", "tuple", "get-tuple-element"):
                 onward.append(Value(user))
@@ -52,6 +55,30 @@ def slicing_of(whole: Instruction, flow: ValueFlow) -> Slicing | None:
     while holder.computation is not whole.computation:
         holder = flow.callers(holder.computation)[0]
     return Slicing(holder, found.shape.unpadded_bytes, tuple(each.instruction for each in reached[1:]))
+
+
+def first_readers(whole: Instruction, flow: ValueFlow) -> tuple[Instruction, ...]:
+    """The first ops that do more with an array than to pass it on."""
+    reached, readers = [Value(whole)], {}
+    for value in islice(reached, _MOST_STEPS):  # which grows
+        onward = list(flow.destinations(value))
+        for user in value.instruction.users:
+            if user.opcode in VIEWS | {"convert"} or (user.opcode == "custom-call" and not _is_work(user)):
+                onward += [Value(user)] * (user.opcode not in ("tuple", "get-tuple-element"))
+            elif user.opcode != "fusion":
+                readers[user] = None
+        reached += [each for each in dict.fromkeys(onward) if each not in reached]
+    return tuple(readers)
+
+
+def is_opaque(instruction: Instruction) -> bool:
+    """A custom call that the partitioner saw. A Pallas kernel is always written for one device."""
+    return instruction.opcode == "custom-call" and _is_work(instruction) and not is_kernel(instruction)
+
+
+def _is_work(call: Instruction) -> bool:
+    target = call.string("custom_call_target")
+    return target not in BOOKKEEPING and not target.startswith("X64")
 
 
 def _depends_on_device(cut: Instruction, flow: ValueFlow) -> bool:

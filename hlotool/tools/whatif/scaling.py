@@ -14,7 +14,6 @@ from hlotool.hlo import HloError, Module
 from hlotool.hlo.limits import MAX_DEVICES
 from hlotool.hlo.shape import is_float
 from hlotool.hlo.sources import op_name
-from hlotool.machine.flags import OVERLAP_BETWEEN_SLICES
 from hlotool.tools.whatif.result import Alternative, refusal
 from hlotool.tools.whatif.study import Study
 from hlotool.units import brief_bytes, counted
@@ -67,7 +66,6 @@ class Scaling:
                 scaling_efficiency=self._alone / seconds if seconds else 1.0,
                 retimed=self._sends_already,
                 ranked=False,
-                flags=(OVERLAP_BETWEEN_SLICES,) if count > 1 else (),
                 needs="a data-parallel mesh axis across slices, and a new compile",
                 notes=(f"{count / machine.slices:g}x the batch",),
             )
