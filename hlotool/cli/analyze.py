@@ -91,4 +91,6 @@ def _module(dump: str | None, sample: bool, choice: str | None) -> Module:
     if dump is not None:
         return load(dump, module=choice)
     with as_file(files("hlotool") / "samples" / "transformer.hlo.xz") as path:
-        return load(path)
+        module = load(path)
+    module.loaded_as = ("--sample",)
+    return module

@@ -27,7 +27,8 @@ def load(path: str | os.PathLike[str], *, module: str | int | None = None) -> hl
     """
     loaded = module_of(read_path(path, _choice(module)))
     if path != "-":
-        loaded.loaded_as = (os.fspath(path), *(() if module is None else ("--module", str(module))))
+        typed = f"./{path}" if os.fspath(path).startswith("-") else os.fspath(path)
+        loaded.loaded_as = (typed, *(() if module is None else ("--module", str(module))))
     return loaded
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from rich.segment import Segment, Segments
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
@@ -46,9 +49,25 @@ def findings_parts(found: Sequence[Finding], step_seconds: float, *, full: bool)
         yield table
         if finding.command not in commands:
             commands.add(finding.command)
-            # In one line, however long, so that it can be pasted.
-            line = " " * (margin + 2) + printable(finding.command)
-            yield Segments([Segment(line, Style(dim=True)), Segment.line()])
+            yield _Command(printable(finding.command), margin + 2)
+
+
+@dataclass(frozen=True)
+class _Command:
+    """Broken only where a shell joins it again, so that it can be pasted."""
+
+    text: str
+    indent: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = [""]
+        for word in map(shlex.quote, shlex.split(self.text)):
+            if lines[-1] and self.indent + len(lines[-1]) + len(word) + 2 > options.max_width:
+                lines[-1] += "\\"
+                lines.append("  ")
+            lines[-1] += f"{word} "
+        for line in lines:
+            yield Segment(f"{' ' * self.indent}{line.rstrip()}\n", Style(dim=True))
 
 
 def _gains(finding: Finding, step_seconds: float) -> Iterator[str]:

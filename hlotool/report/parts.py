@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from rich.console import Console, RenderableType
-from rich.segment import Segments
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -29,7 +28,7 @@ def render(parts: Iterable[RenderableType], *, width: int = 100, colour: bool = 
     )
     with console.capture() as capture:
         for part in parts:
-            console.print(part, crop=not isinstance(part, Segments))
+            console.print(part, crop=isinstance(part, Text | Table))
     return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
 
 

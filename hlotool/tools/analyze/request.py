@@ -33,8 +33,9 @@ class Request:
         """For a shell. A module that came from no file is called step.hlo."""
         dump, *choice = self.module.loaded_as or ("step.hlo",)
         words = (word for keyword, value in self.options.items() for word in _words(keyword, value))
-        path = f"./{dump}" if dump.startswith("-") else dump
-        return shlex.join(["hlotool", name, path, *arguments, *choice, *words])
+        if dump == "--sample" and name != "analyze":
+            return ""
+        return shlex.join(["hlotool", name, dump, *arguments, *choice, *words])
 
 
 REQUESTS: WeakKeyDictionary[Estimate, Request] = WeakKeyDictionary()

@@ -10,7 +10,7 @@ from hlotool.costmodel.network import Network
 from hlotool.hlo import Instruction
 from hlotool.hlo.groups import Groups, source_target_pairs
 from hlotool.hlo.sources import op_name
-from hlotool.tools.findings.step import Flaw, Rebuild, Step, lasting, sending
+from hlotool.tools.findings.step import Costs, Flaw, Rebuild, Step, lasting, sending
 from hlotool.units import counted
 
 _NEVER_MIB = 1_000_000
@@ -26,11 +26,14 @@ def loops_of_permutes(step: Step) -> Iterator[Flaw]:
     if not permutes or (step.machine.switches.windowed_einsum_bytes or 0) >= _NEVER_MIB << 20:
         return
     permutes.sort(key=lambda pair: -pair[0].exposed_seconds)
+    names = {op_name(op.instruction) for op, _ in permutes}
+    # A collective can hide behind another matmul, but not behind its own.
+    overlaps = step.machine.overlaps("all-gather") and len(names) > 1
+    driver = step.machine.driver_of("all-gather") if overlaps else "blocking"
     network, costs = Network(step.machine), dict[Instruction, OpCost]()
     for op, transfer in permutes:
-        costs |= _as_part_of_a_collective(step, op, transfer, network)
+        costs |= _as_part_of_a_collective(op, transfer, network, driver)
     # Such a loop also cuts, joins and adds its pieces, and multiplies them less well than the whole.
-    names = {op_name(op.instruction) for op, _ in permutes}
     bodies = {op.instruction.computation for op, _ in permutes}
     rings = {body for body in bodies for loop in step.flow.callers(body) if op_name(loop) in names}
     for op in step.ops:
@@ -57,17 +60,14 @@ def loops_of_permutes(step: Step) -> Iterator[Flaw]:
     )
 
 
-def _as_part_of_a_collective(
-    step: Step, op: OpEstimate, transfer: Transfer, network: Network
-) -> dict[Instruction, OpCost]:
+def _as_part_of_a_collective(op: OpEstimate, transfer: Transfer, network: Network, driver: str) -> Costs:
     """A ring that goes both ways sends one piece more than it has devices."""
     groups = _rings(source_target_pairs(op.instruction))
     if not groups:
         return {}
-    size, machine = len(groups[0]), step.machine
-    driver = machine.driver_of("all-gather") if machine.overlaps("all-gather") else "blocking"
+    size = len(groups[0])
     whole = network.transfer("all-gather", transfer.size_bytes, groups, driver)
-    return dict(sending(op, whole.seconds / (size + (size % 4 == 0)), driver=driver, links=whole.links))
+    return sending(op, whole.seconds / (size + (size % 4 == 0)), driver=driver, links=whole.links)
 
 
 def _rings(pairs: Groups) -> Groups:

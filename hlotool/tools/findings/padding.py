@@ -104,7 +104,7 @@ def repacking(shape: Shape) -> str:
         pads = [pad for pad in zip(sizes, reversed(shape.layout.tiles[0]), strict=False) if pad[1] > 0]
     else:  # it is counted in the best layout that it could have
         pairs = permutations(shape.dims if shape.rank > 1 else (*shape.dims, 1, 1), 2)
-        width, height = min(pairs, key=lambda pair: layouts.padding(*pair, shape.dtype))
+        width, height = min(pairs, key=lambda pair: layouts.padding(pair[0], pair[1], shape.dtype))
         pads = [(width, layouts.LANES), (height, layouts.tile_rows(height, shape.dtype))]
     size, side = max(pads, key=lambda pad: round_up(*pad) / pad[0], default=(1, 1))
     return (

@@ -59,7 +59,7 @@ def slicing_of(whole: Instruction, flow: ValueFlow) -> Slicing | None:
 
 def first_readers(whole: Instruction, flow: ValueFlow) -> tuple[Instruction, ...]:
     """The first ops that do more with an array than to pass it on."""
-    reached, readers = [Value(whole)], {}
+    reached, readers = [Value(whole)], dict[Instruction, None]()
     for value in islice(reached, _MOST_STEPS):  # which grows
         onward = list(flow.destinations(value))
         for user in value.instruction.users:
