@@ -4,9 +4,13 @@ import argparse
 import csv
 import json
 import tempfile
+import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import hlotool
+from hlotool.machine.chip import CHIP_FOLDER, load_chip
+from hlotool.machine.fitting import BOUNDS
 
 STATS = ("hlo_category", "model_flops", "raw_bytes_accessed", "long_name")
 # Profiles of whole steps, with the module where there is one.
@@ -43,6 +47,13 @@ def whole_part(folder, name):
     return module
 
 
+def unmeasured(name):
+    """The chip with the constants that one gets when nothing has measured it."""
+    common = tomllib.loads((CHIP_FOLDER / "common.toml").read_text())
+    names = [name for name in BOUNDS if name in common and not name.endswith("_bandwidth")]
+    return replace(load_chip(name), **{name: common[name]["value"] for name in names})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path, help="the folder that holds data/")
@@ -57,13 +68,10 @@ def main():
             chip = name.partition("_")[0]
             plain = hlotool.compare(*arguments, chip=chip)
             print(f"{name}: error {plain.time_weighted_error:.1%} over {plain.covered_share:.0%} of the time")
-            try:
-                fit = hlotool.compare(*arguments, chip=chip, fit=fitted).calibration
-            except hlotool.HloError as refusal:
-                print(f"  {refusal.message}")
-                continue
-            print(f"  {fit.kinds_of_op} kinds, left out: {fit.error_before:.1%} -> {fit.error_after:.1%}")
-            print(f"  {fit.constants}")
+            for label, start in (("as shipped", chip), ("as if unmeasured", unmeasured(chip))):
+                fit = hlotool.compare(*arguments, chip=start, fit=fitted).calibration
+                errors = f"{fit.error_before:.1%} -> {fit.error_after:.1%}"
+                print(f"  {label}, {fit.kinds_of_op} kinds left out: {errors} {fit.constants}")
 
 
 if __name__ == "__main__":

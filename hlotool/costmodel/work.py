@@ -63,7 +63,7 @@ def count_work(region: Region) -> Work:
     for node, shape in written:
         work.accesses += _writes(_source(node), shape, work, alone=len(needed) <= len(node.operands) + 1)
     if any(node.opcode in _COMPUTING for node in needed):
-        _count_f16_conversions(work)
+        count_f16_conversions(work)
     return work
 
 
@@ -146,7 +146,7 @@ def _count_vector_work(node: Node, work: Work) -> None:
         work.unmodelled = f"the custom call {node.target} is opaque: only its bytes count (see --custom-call)"
 
 
-def _count_f16_conversions(work: Work) -> None:
+def count_f16_conversions(work: Work) -> None:
     """A TPU has no f16 arithmetic, and older ones unpack each value to f32, and pack it, by integer ops."""
     for access in work.accesses:
         if access.shape.dtype == "f16":

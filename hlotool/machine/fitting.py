@@ -14,6 +14,7 @@ from hlotool.machine.chip import Chip
 BOUNDS = {
     "mxu_efficiency": (0.3, 1.0),
     "hbm_efficiency": (0.3, 1.0),
+    "die_to_die_bandwidth": (100e9, 1500e9),  # first, so that a profile of one chip leaves the links alone
     "link_efficiency": (0.3, 1.0),
     "tensorcore_link_efficiency": (0.2, 1.0),
     "vector_efficiency": (0.2, 1.0),
@@ -90,7 +91,9 @@ def shown_constants(chip: Chip, among: Sequence[str], measured: Measurements) ->
     """Those whose effect on the times no constant before them could imitate."""
     before, names, effects = measured.log_ratios(chip), [], np.empty((len(measured.seconds), 0))
     for name in among:
-        value, high = getattr(chip, name), BOUNDS[name][1]
+        value, (low, high) = getattr(chip, name), BOUNDS[name]
+        if not value and low:  # the chip has no such thing
+            continue
         nudged: dict[str, Any] = {name: value * (1 - _NUDGE) if value else high * _NUDGE}
         effect = (measured.log_ratios(replace(chip, **nudged)) - before) / _NUDGE
         own = effect - effects @ np.linalg.lstsq(effects, effect)[0]

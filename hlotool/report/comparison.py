@@ -52,6 +52,7 @@ def _calibration(fitted: Calibration | None) -> list[str]:
     if fitted is None:
         return []
     lines = [f"{name}: {old:.3g} -> {new:.3g}" for name, (old, new) in fitted.constants.items()]
+    lines = lines or ["Nothing was changed: no fit does better on the ops that it leaves out."]
     lines += [
         f"Error on ops left out: {fitted.error_before:.1%} before, {fitted.error_after:.1%} after.",
         f"Left as they were, since this profile doesn't show them to differ: {', '.join(fitted.not_shown)}.",

@@ -120,19 +120,17 @@ def test_what_the_profile_does_not_show_is_left_alone(profile_of, tmp_path):
     assert {"mxu_efficiency", "link_efficiency", "hbm_write_efficiency"} <= set(fitted.not_shown)
 
 
-@pytest.mark.parametrize(
-    ("texts", "constants", "cause"),
-    [
-        ([dot(4096, 4096, 4096, f"dot.{layer}") for layer in range(8)], {"mxu_efficiency": 0.6}, "too few"),
-        (matmuls(6), {}, "as it stands"),
-    ],
-)
-def test_nothing_is_written_without_a_gain_on_ops_left_out(
-    profile_of, cli, tmp_path, texts, constants, cause
-):
-    result = cli("compare", profile_of(texts, **constants), "--chip", "v6e", "--fit", tmp_path / "mine.toml")
-    assert (result.exit_code, cause in result.stderr) == (2, True)
+def test_repeated_layers_are_one_measurement(profile_of, tmp_path):
+    path = profile_of([dot(4096, 4096, 4096, f"dot.{layer}") for layer in range(8)], mxu_efficiency=0.6)
+    with pytest.raises(hlotool.HloError, match="1 kind of predicted op, too few"):
+        hlotool.compare(path, chip="v6e", fit=tmp_path / "mine.toml")
     assert not (tmp_path / "mine.toml").exists()
+
+
+def test_nothing_is_changed_without_a_gain_on_ops_left_out(profile_of, cli, tmp_path):
+    result = cli("compare", profile_of(matmuls(6)), "--chip", "v6e", "--fit", tmp_path / "mine.toml")
+    assert "Nothing was changed" in result.stdout
+    assert load_chip(tmp_path / "mine.toml") == replace(V6E, name="mine", aliases=())
 
 
 def test_the_command(profile_of, cli, tmp_path):
@@ -158,3 +156,17 @@ def test_a_saved_chip_keeps_the_users_own_figures(tmp_path, base):
     )
     save_chip(chip, tmp_path / "mine.toml", {"hbm_bandwidth": 'a "guess"\n'})
     assert load_chip(tmp_path / "mine.toml") == chip
+
+
+def test_a_profile_of_one_chip_says_nothing_of_its_links(tmp_path):
+    shapes = [array(8192, 8192 + 2048 * n) for n in range(6)]
+    groups = "replica_groups=[1,2]<=[2], channel_id=1, use_global_device_ids=true, to_apply=%add"
+    texts = [f"%sum.{n} = {s} all-reduce({s} %a), {groups}" for n, s in enumerate(shapes)]
+    path = tmp_path / "step.trace.json.gz"
+    path.write_bytes(trace([core([(text, 1) for text in texts])]))
+    ops = sorted(hlotool.compare(path, chip="7x").ops, key=lambda op: op.name)
+    path.write_bytes(
+        trace([core([(t, 1.5e6 * op.predicted_seconds) for t, op in zip(texts, ops, strict=True)])])
+    )
+    fitted = hlotool.compare(path, chip="7x", fit=tmp_path / "mine.toml").calibration
+    assert list(fitted.constants) == ["die_to_die_bandwidth"]

@@ -8,7 +8,7 @@ from itertools import combinations, permutations
 from hlotool.costmodel.layouts import stored_bytes
 from hlotool.costmodel.mxu import Matmul
 from hlotool.costmodel.vpu import VectorWork
-from hlotool.costmodel.work import Access, Work
+from hlotool.costmodel.work import Access, Work, count_f16_conversions
 from hlotool.hlo import Instruction, Shape
 from hlotool.inputs.events import Counts
 
@@ -35,10 +35,12 @@ def fusion_work(fusion: Instruction, counts: Counts) -> Work | None:
         if fed > matmul.batch * matmul.m * matmul.k:  # so the left operand is computed from them
             vector_side = "lhs"
     rest = max(counts.flops - sum(matmul.flops for matmul in work.matmuls), 0)
-    work.vector[vector_side] = VectorWork(flops=rest, ops=rest)
     shapes = operands + results
     sizes = _within([stored_bytes(shape) for shape in shapes], counts.bytes_accessed)
     work.accesses = list(map(Access, sizes, shapes, sides + ["out"] * len(results)))
+    work.vector[vector_side] = VectorWork(flops=rest, ops=rest)
+    if counts.flops:
+        count_f16_conversions(work)
     return work
 
 

@@ -27,6 +27,7 @@ _SHOWN_WITHOUT_BODIES = (
     "hbm_efficiency",
     "hbm_write_efficiency",
     "op_seconds",
+    "die_to_die_bandwidth",
     "link_efficiency",
     "tensorcore_link_efficiency",
     "collective_launch_seconds",
@@ -57,19 +58,14 @@ def calibrate(
         )
     halves = _halves(cases)
     fits = [_confirmed(chip, among, half) for half in halves]
-    values = _fitted(chip, [name for name in among if name in fits[0] | fits[1]], cases)
     whole = sum(case.runs * case.seconds for case in cases)
     before = _missed_seconds(chip, cases) / whole
     after = (
         sum(_missed_seconds(replace(chip, **f), half) for f, half in zip(fits, halves[::-1], strict=True))
         / whole
     )
-    if after >= before or not values:
-        raise HloError(
-            f"nothing was fitted: on ops left out, a fit's error is {after:.1%}, and that of "
-            f"{chip.name} as it stands {before:.1%}",
-            hint=f"Go on with --chip {chip.name}.",
-        )
+    checked = [name for name in among if name in fits[0] | fits[1]]
+    values = _fitted(chip, checked, cases) if after < before else {}
     return Calibration(
         chip=replace(chip, **values),
         constants={name: (getattr(chip, name), value) for name, value in values.items()},
@@ -129,7 +125,7 @@ def _fitted(chip: Chip, among: list[str], cases: Sequence[Case]) -> dict[str, An
     stuck = [
         name
         for name, value in values.items()
-        if value == BOUNDS[name][0 if name.endswith("_efficiency") else 1]
+        if value == BOUNDS[name][0 if name.endswith(("_efficiency", "_bandwidth")) else 1]
     ]
     return _fitted(chip, [name for name in among if name not in stuck], cases) if stuck else values
 
