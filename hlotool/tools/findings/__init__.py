@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo.gc_pause import gc_paused
@@ -57,7 +58,7 @@ _RULES = (
     memory.short_of_vmem,
 )
 _FATAL = ("out-of-hbm", "out-of-vmem")
-_WORTH_OF_A_BOUND = 0.5  # beside a gain that was timed
+_WORTH_OF_A_BOUND = 1 / 3  # beside a gain that was timed
 
 
 def findings(estimate: Estimate) -> list[Finding]:
@@ -75,7 +76,15 @@ def findings(estimate: Estimate) -> list[Finding]:
         of_step = step.share(finding.gain_seconds) * (_WORTH_OF_A_BOUND if finding.gain_is_bound else 1)
         return finding.kind not in _FATAL, -max(of_step, finding.gain_bytes / estimate.machine.hbm_bytes)
 
-    return sorted(found, key=rank)
+    found.sort(key=rank)
+    return [_with_cure(each, found) if each.kind == "out-of-hbm" else each for each in found]
+
+
+def _with_cure(too_large: Finding, found: list[Finding]) -> Finding:
+    """Another finding's remedy may free enough."""
+    cures = (each for each in found if each.kind not in _FATAL and each.gain_bytes >= too_large.gain_bytes)
+    cure = next(cures, too_large)
+    return replace(too_large, remedy=cure.remedy, command=cure.command)
 
 
 def _changes(flaws: Iterable[Flaw], step: Step, trials: Trials) -> Iterator[Trial]:

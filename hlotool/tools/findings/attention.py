@@ -84,6 +84,8 @@ def _scores(
         return None
     rows = sides[0] * sides[1] // keys  # of all the heads that share keys
     queries = keys if shape.dims.count(keys) > 1 else rows
+    if queries * keys == count and queries != keys:
+        return None  # with no heads, they are more likely the logits of a narrow model
     masks = [Value(node.instruction.operands[0]) for node in large if node.opcode == "select"]
     origins = step.flow.origins(
         masks, lambda each: each.operands if each.opcode not in opcodes.MATMUL else ()
@@ -95,16 +97,19 @@ def _scores(
 
 
 def _flaws(step: Step, ops: list[OpEstimate], scores: _Scores) -> Iterator[Flaw]:
-    block = next((b for b in _BLOCKS if scores.queries % b == scores.keys % b == 0), 0)
-    if not block:
-        return
     count = scores.heads * scores.queries * scores.keys
     matmuls = Counter[str]()
     for op in ops:
         phase = "backward" if step.scopes.phase(op.instruction) == "backward" else "forward"
         matmuls[phase] += round(op.runs * op.cost.matmul_flops / (2 * count * scores.width))
     runs = {"forward": matmuls["forward"] / 2, "backward": matmuls["backward"] / 4}
-    seconds = sum(runs[phase] * _seconds(step, scores, block, *k) for phase in runs for k in _KERNELS[phase])
+    seconds, block = min(
+        (sum(runs[phase] * _seconds(step, scores, b, *k) for phase in runs for k in _KERNELS[phase]), b)
+        for b in _BLOCKS
+    )
+    padding = " Pad the sequence to whole blocks, with segment ids." * bool(
+        scores.queries % block or scores.keys % block
+    )
     share = seconds / sum(op.step_seconds for op in ops)
     buffers = step.estimate.memory.buffers
     held = sum(b.bytes for b in buffers if b.kind == "temporary" and b.shape.element_count == count)
@@ -116,7 +121,7 @@ def _flaws(step: Step, ops: list[OpEstimate], scores: _Scores) -> Iterator[Flaw]
             f"in f32, where a kernel is {1 / share:.1f} times as fast",
             "Use Splash Attention (jax.experimental.pallas.ops.tpu.splash_attention) with "
             f"{'a CausalMask' if scores.is_causal else 'a FullMask'} and all its BlockSizes {block}, in "
-            "jax.shard_map if it is sharded.",
+            f"jax.shard_map if it is sharded.{padding}",
             scaled(ops, share),
             held,
             tuple(op.instruction for op in ops[1:]),

@@ -17,12 +17,14 @@ _NEVER_MIB = 1_000_000
 _FLAG = f"--xla_jf_spmd_threshold_for_windowed_einsum_mib={_NEVER_MIB}"
 
 
+def is_in_a_window(op: OpEstimate) -> bool:
+    """Only the compiler gives a permute the name of a matmul."""
+    is_permute = op.cost.transfer is not None and op.cost.transfer.kind == "collective-permute"
+    return is_permute and op_name(op.instruction).endswith("/dot_general")
+
+
 def loops_of_permutes(step: Step) -> Iterator[Flaw]:
-    permutes = [
-        (op, transfer)
-        for op, transfer in step.collectives()
-        if transfer.kind == "collective-permute" and op_name(op.instruction).endswith("/dot_general")
-    ]
+    permutes = [(op, transfer) for op, transfer in step.collectives() if is_in_a_window(op)]
     if not permutes or (step.machine.switches.windowed_einsum_bytes or 0) >= _NEVER_MIB << 20:
         return
     permutes.sort(key=lambda pair: -pair[0].exposed_seconds)

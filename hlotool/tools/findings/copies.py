@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hlotool.analysis.aliasing import CopyReason, copy_reason
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import Instruction, opcodes
 from hlotool.tools.findings.step import Flaw, Step, scaled
@@ -33,6 +34,11 @@ _CAUSES = {
         "duplicates {shape}, {size}",
         "The old value is still needed while the new one is written: finish reading an array before "
         "updating it, and don't return both.",
+    ),
+    "read-only": (
+        "duplicates the argument {shape}, {size}",
+        "An argument can't be written to, so it is copied first: apply the change where the array is read, "
+        "or make it in the step that produces the array.",
     ),
     "carry": (
         "duplicates {shape}, {size}, each time round a loop",
@@ -87,6 +93,8 @@ def _cause(move: Instruction, holder: Instruction) -> str:
     in_entry = holder.computation is holder.computation.module.entry
     if move.opcode == "reshape":
         return "reshape"
+    if copy_reason(move) is CopyReason.NOT_DONATED:
+        return "read-only"
     if _keeps_layout(move):
         return "duplicate" if in_entry else "carry"
     is_argument = in_entry and any(operand.opcode == "parameter" for operand in holder.operands)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 from hlotool.analysis.aliasing import Path, arrays_of, donated_arguments, written_operands
 from hlotool.analysis.arguments import Argument, arguments_of
@@ -19,20 +18,12 @@ from hlotool.units import brief_bytes
 
 _LEAST_BYTES = 1 << 20  # in all
 _LEAST_BYTES_IF_NOT_COPIED = 1 << 24
-_KEEPS_ITS_PLACE = opcodes.ELEMENTWISE | opcodes.REARRANGES | COPIES
+_SAME_VALUES = opcodes.REARRANGES | COPIES | {"convert"}
 _NAME = re.compile(r"(?P<keyword>[A-Za-z_]\w*)(?:\[(?P<place>\d+)\])?")
 _UNNAMED = re.compile(r"(?:\w*arg\w*?|param\w*)(?:_(?P<place>\d+)_?)?", re.IGNORECASE)
 
 
 def undonated(step: Step) -> Iterator[Flaw]:
-    """Where donating is what makes the step fit, the finding on that says so."""
-    flaw, excess = donation(step), step.estimate.peak_hbm_bytes - step.machine.usable_hbm_bytes
-    if flaw and not 0 < excess <= flaw.size:
-        yield flaw
-
-
-@lru_cache(maxsize=1)
-def donation(step: Step) -> Flaw | None:
     pairs, module = _replaced(step), step.estimate.module
     arguments = sorted(pairs.values(), key=lambda argument: -argument.shape.size_bytes)
     size, values = sum(each.shape.size_bytes for each in arguments), {each.value for each in arguments}
@@ -44,12 +35,12 @@ def donation(step: Step) -> Flaw | None:
         if _alike(op.instruction.shape, op.instruction.operands[0].shape)
     ]
     if size < (_LEAST_BYTES if copies else _LEAST_BYTES_IF_NOT_COPIED):
-        return None
+        return
     rebuild = Rebuild(donated={output: _path(argument) for output, argument in pairs.items()})
     freed = step.estimate.peak_hbm_bytes - peak_memory(donating(module, rebuild)).peak_bytes
     first, others = arguments[0], f" and {len(arguments) - 1} more" if len(arguments) > 1 else ""
     named = [*(op.instruction for op in copies), *(each.value.instruction for each in arguments)]
-    return Flaw(
+    yield Flaw(
         "undonated",
         named[0],
         f"The step updates its argument {first.name}{others}, {brief_bytes(size)}, without donation, so it "
@@ -74,14 +65,23 @@ def _replaced(step: Step) -> dict[Path, Argument]:
     for path, shape in arrays_of(module.entry.root.shape):
         if path in donated or shape.size_bytes < 1 << 12 or shape.bare not in shapes:
             continue
-        origins = step.flow.origins([Value(module.entry.root, path)], _earlier_values)
+        output = [Value(module.entry.root, path)]
+        # Any elementwise result could take the place, but few are meant to: only a lack of memory says so.
+        makers = step.flow.origins(output, lambda each: each.operands if each.opcode in _SAME_VALUES else ())
+        if step.estimate.fits_hbm and not any(_is_update(maker) for maker, _ in makers):
+            continue
+        origins = step.flow.origins(output, _earlier_values)
         if old := next((v for v in origins if v in free and _alike(free[v].shape, shape)), None):
             pairs[path] = free.pop(old)
     return pairs
 
 
+def _is_update(maker: Instruction) -> bool:
+    return maker.opcode in ("add", "parameter", "select", "subtract") or bool(written_operands(maker))
+
+
 def _earlier_values(instruction: Instruction) -> Iterable[Instruction]:
-    if instruction.opcode in _KEEPS_ITS_PLACE:
+    if instruction.opcode in opcodes.ELEMENTWISE or instruction.opcode in _SAME_VALUES:
         return instruction.operands
     return [instruction.operands[operand[0]] for _, operand in written_operands(instruction)]
 

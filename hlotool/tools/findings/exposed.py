@@ -13,6 +13,7 @@ from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.network import Network
 from hlotool.hlo import Instruction
 from hlotool.machine.flags import asynchronous_flag, flags_to_set, safe_driver
+from hlotool.tools.findings.collective_matmul import is_in_a_window
 from hlotool.tools.findings.slicing import VIEWS
 from hlotool.tools.findings.step import LEAST_SHARE, Flaw, Rebuild, Step, sending
 from hlotool.units import brief_bytes, brief_flops
@@ -34,8 +35,8 @@ _PASSES = {
 }
 _SEND_LESS = {
     "all-gather": "keep the array whole on each device, shard it over fewer, or gather it in a narrower type",
-    "all-reduce": "split the summed dimension over fewer devices",
-    "reduce-scatter": "split the summed dimension over fewer devices",
+    "all-reduce": "sum over fewer devices, or less often, as with a larger batch",
+    "reduce-scatter": "sum over fewer devices, or less often, as with a larger batch",
 }
 
 
@@ -51,7 +52,7 @@ def collectives(step: Step) -> Iterator[Flaw]:
             "exposed-collective",
             op.instruction,
             _title(op, transfer, matmul),
-            _last_resort(step, transfer),
+            _last_resort(step, op, transfer),
             sending(op, transfer.hbm_bytes / step.machine.hbm_rate, hbm_bytes=transfer.hbm_bytes),
             is_bound=True,
             everywhere=True,
@@ -90,7 +91,7 @@ def _flags(step: Step) -> tuple[set[str], str, Rebuild] | None:
         return None
     options = {"collectives": driver} if step.is_compiled else {"flags": flags}
     rebuild = Rebuild(options, most_seconds=_most_from_overlap(step, kinds, driver))
-    return set(kinds), f"Every {' and '.join(sorted(kinds))} here blocks. Set {flags}.", rebuild
+    return set(kinds), f"Every {', every '.join(sorted(kinds))} here blocks. Set {flags}.", rebuild
 
 
 def _most_from_overlap(step: Step, kinds: list[str], driver: str) -> float:
@@ -122,15 +123,19 @@ def _reached(start: Instruction, way: str) -> set[Instruction]:
     return reached
 
 
-def _last_resort(step: Step, transfer: Transfer) -> str:
+def _last_resort(step: Step, op: OpEstimate, transfer: Transfer) -> str:
     if step.machine.collectives == "blocking":
         return "Collectives were modelled as blocking: try another --collectives."
     if transfer.resource == "dcn":
         return "Between slices, only reduce gradients, and do more work for each time: a larger batch."
+    if is_in_a_window(op):
+        return (
+            "It is part of the compiler's collective matmul, which a larger batch would give time to hide it."
+        )
     if transfer.size_bytes < _SMALL_BYTES:
         return "It is so small that its time is all latency: have fewer, or send several as one."
     how = _SEND_LESS.get(transfer.kind, "use a narrower type, or fewer and nearer devices")
-    return f"Send less in each {transfer.kind}: {how}."
+    return f"Send less by {transfer.kind}: {how}."
 
 
 def _is_f32(op: OpEstimate) -> bool:

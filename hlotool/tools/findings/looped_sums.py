@@ -8,6 +8,7 @@ from hlotool.analysis.collectives import collectives_in
 from hlotool.analysis.values import COPIES, Value, ValueFlow
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.attributes import reducer_opcode
+from hlotool.tools.findings.slicing import first_readers
 from hlotool.tools.findings.step import Flaw, Step, sending
 from hlotool.units import brief_bytes
 
@@ -62,7 +63,7 @@ def _trips(step: Step, loop: Instruction) -> int:
 
 
 def _only_adds(total: Instruction, loop: Instruction, flow: ValueFlow) -> bool:
-    """Whether all that the loop does with it is linear, and it meets its own earlier values in a sum."""
+    """Whether all that the loop does with it is linear, and its trips are added up, there or afterwards."""
     reached = [Value(total)]
     for value in reached:  # which grows
         onward = list(flow.destinations(value))
@@ -79,7 +80,14 @@ def _only_adds(total: Instruction, loop: Instruction, flow: ValueFlow) -> bool:
             return False
     seen = {value.instruction for value in reached}
     sums = (each for each in seen if each.opcode in ("add", "subtract"))
-    return loop in seen and any(seen.issuperset(each.operands) for each in sums)
+    if loop not in seen or any(seen.issuperset(each.operands) for each in sums):
+        return loop in seen
+    stacks = (each for value in reached if value.instruction is loop for each in flow.destinations(value))
+    readers = [r for each, _ in stacks if each.opcode != "parameter" for r in first_readers(each, flow)]
+    return bool(readers) and all(
+        each.opcode == "reduce" and 0 in each.ints("dimensions") and reducer_opcode(each) == "add"
+        for each in readers
+    )
 
 
 def _scales(user: Instruction, value: Instruction) -> bool:

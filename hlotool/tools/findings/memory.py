@@ -9,8 +9,6 @@ from hlotool.costmodel.memory import MemoryProfile
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.machine.flags import vmem_flag, vmem_limits
 from hlotool.tools.analyze.fit import over_vmem_limit
-from hlotool.tools.findings.donation import donation
-from hlotool.tools.findings.padding import repacking
 from hlotool.tools.findings.step import Flaw, Rebuild, Step, lasting
 from hlotool.units import brief_bytes
 
@@ -24,26 +22,21 @@ def out_of_hbm(step: Step) -> Iterator[Flaw]:
     if memory.peak_bytes <= room:
         return
     largest, excess = memory.buffers[0], memory.peak_bytes - room
-    cure = donation(step)
-    cure = cure if cure and cure.size >= excess else None
     yield Flaw(
         "out-of-hbm",
         largest.instruction,
         f"Out of HBM: {brief_bytes(memory.peak_bytes)} where {brief_bytes(room)} is usable. "
         f"The largest buffer is {largest.instruction.name}, {largest.shape.bare}: "
         f"{brief_bytes(largest.bytes)}",
-        f"{cure.remedy} That frees {brief_bytes(cure.size)}." if cure else _hbm_remedy(memory, excess),
-        cure.costs if cure else {},
+        _hbm_remedy(memory),
         size=excess,
         others=tuple(buffer.instruction for buffer in memory.buffers[1:_BUFFERS_NAMED]),
         always=True,
     )
 
 
-def _hbm_remedy(memory: MemoryProfile, excess: int) -> str:
+def _hbm_remedy(memory: MemoryProfile) -> str:
     largest = memory.buffers[0]
-    if largest.bytes - largest.unpadded_bytes >= excess:
-        return f"It would fit but for that array's padding. {repacking(largest.shape)}"
     if 2 * largest.bytes > memory.peak_bytes:
         return "Shard that array, or work on it a block at a time (jax.lax.map, or a flash attention kernel)."
     if 2 * memory.bytes_of("argument") > memory.peak_bytes:

@@ -69,7 +69,7 @@ def in_memory(step: Step) -> Iterator[Flaw]:
         "padding",
         makers[0],
         f"Padding: {named}",
-        repacking(worst[0].shape),
+        _repacking(worst[0].shape),
         costs,
         sum(each.size for each in worst),
         tuple(makers[1:]),
@@ -97,7 +97,7 @@ def _padded_traffic(op: OpEstimate) -> Iterator[tuple[Shape, Instruction, float]
         yield from ((leaf, maker, gain * size / wasted) for leaf, maker, size in padded)
 
 
-def repacking(shape: Shape) -> str:
+def _repacking(shape: Shape) -> str:
     """Names the dimension that grows most."""
     if shape.layout and shape.layout.tiles:
         sizes = [shape.dims[d] for d in shape.minor_to_major]

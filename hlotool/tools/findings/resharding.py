@@ -69,13 +69,12 @@ def _whole_gather(step: Step, op: OpEstimate, transfer: Transfer, slicing: Slici
         "whole-gather",
         op.instruction,
         f"{op.name} gathers a whole array, {brief_bytes(whole)} for a {brief_bytes(shard)} shard, {why}",
-        remedy,
+        remedy if slicing else f"{remedy} Keep its result sharded.",
         {**scaled(on_all, shard / whole), **scaled(moves, 0), **sending(op, 0)},
         round(min(at_peak, whole) * (1 - (slicing.kept_bytes if slicing else shard) / whole)),
         (slicing.holder,) if slicing else (),
         # Hidden today, it still takes the network and memory, and grows with the number of devices.
         always=whole >= max(_LARGE_SHARE_OF_PEAK * step.estimate.peak_hbm_bytes, _LEAST_LARGE_BYTES),
-        is_bound=not slicing,  # the result may have to be gathered in its place
     )
 
 

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from hlotool.compiler import estimate_once_compiled
 from hlotool.costmodel.estimate import OpEstimate
+from hlotool.costmodel.layouts import LANES
 from hlotool.costmodel.model import CostModel
 from hlotool.costmodel.region import Node
 from hlotool.costmodel.routines import index_count, scatter_window, slides
@@ -35,8 +36,8 @@ _OTHER_NAMES = {"topk": "top-k", "TopK": "top-k", "X64Combine": "fft", "X64Split
 _OTHER_NAMES |= {"X64SplitLow": "fft", "InvertDiagBlocksLowerTriangular": "triangular-solve"}
 _WORTH_REWRITING = 0.75  # of its time, at most
 _MOST_KINDS = 8
-_MOST_ARGMAXES = 8
 _LARGEST_FORM = 1 << 40  # elements
+_ADD = "add { a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b) }"
 _EXACT = "operand_precision={highest,highest}"
 
 _Forms = Iterator[tuple[str, str]]  # the remedy, and the form
@@ -55,7 +56,7 @@ def slow_routines(step: Step) -> Iterator[Flaw]:
     shares = {key: step.share_of(op for op, _, _ in group) for key, group in alike.items()}
     for key in sorted(alike, key=lambda key: -shares[key])[:_MOST_KINDS]:
         first, name, node = alike[key][0]
-        forms = _FORMS[node.opcode](node) if shares[key] >= LEAST_SHARE else ()
+        forms = _FORMS[node.opcode](node) if shares[key] >= LEAST_SHARE and not _is_empty(node) else ()
         timed = [(_seconds(form, step.machine), remedy) for remedy, form in forms]
         seconds, remedy = min(timed, default=(math.inf, ""))
         if (seconds := max(seconds, first.cost.hbm_seconds)) < _WORTH_REWRITING * first.cost.seconds:
@@ -67,13 +68,13 @@ def slow_routines(step: Step) -> Iterator[Flaw]:
                 yield Flaw("slow-op", op.instruction, title, remedy, lasting(op, seconds))
 
 
+def _is_empty(node: Node) -> bool:
+    return not all(leaf.element_count for each in (node, *node.operands) for leaf in each.shape.leaves())
+
+
 @lru_cache(maxsize=256)
 def _seconds(form: str, machine: Machine) -> float:
-    reducers = "\n".join(
-        f"{name} {{ a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] {name}(a, b) }}"
-        for name in ("add", "maximum")
-    )
-    module = parse(f"HloModule form\n{reducers}\nENTRY main {{\n{form}\n}}")
+    module = parse(f"HloModule form\n{_ADD}\nENTRY main {{\n{form}\n}}")
     if any(each.shape.element_count > _LARGEST_FORM for each in module.entry if not each.shape.is_tuple):
         return math.inf
     timed = estimate_once_compiled(module, CostModel(machine))
@@ -177,24 +178,28 @@ def _product(rows: int, choices: int, width: int, dtype: str, *, rows_are_summed
 
 def _reverse(node: Node) -> _Forms:
     shape = node.shape
-    if shape.rank - 1 in node.instruction.ints("dimensions"):
-        dtype, length = "bf16" if shape.dtype == "bf16" else "f32", shape.dims[-1]
-        array = f"{dtype}{list(shape.dims)}"
-        yield (
-            f"Multiply with a flipped identity: jnp.matmul(x, jnp.eye({length}, dtype=x.dtype)[::-1], "
-            "precision='highest'), if x is finite. Or reverse another axis than the last.",
-            f"""x = {array} parameter(0)
-            flip = {dtype}[{length},{length}] parameter(1)
-            y = {array} dot(x, flip), lhs_contracting_dims={{{shape.rank - 1}}}, rhs_contracting_dims={{0}},
-              {_EXACT}""",
-        )
+    if shape.rank - 1 not in node.instruction.ints("dimensions"):
+        return
+    dtype, length = "bf16" if shape.dtype == "bf16" else "f32", shape.dims[-1]
+    side = length if length % LANES else LANES
+    dims = [*shape.dims[:-1], *[length // side] * (side < length), side]
+    blocks = f"x.reshape(*x.shape[:-1], -1, {side})[..., ::-1, :]" if side < length else "x"
+    yield (
+        f"If x is finite, multiply with a flipped identity: jnp.matmul({blocks}, jnp.eye({side}, "
+        "dtype=x.dtype)[::-1], precision='highest'). Or reverse another axis than the last.",
+        f"""x = {dtype}{dims} parameter(0)
+        flip = {dtype}[{side},{side}] parameter(1)
+        y = {dtype}{dims} dot(x, flip), lhs_contracting_dims={{{len(dims) - 1}}}, rhs_contracting_dims={{0}},
+          {_EXACT}""",
+    )
 
 
 def _top_k(node: Node) -> _Forms:
     """A sort is one, if only its first or last few are read."""
     keys = node.operands[0].shape
-    wanted = _read_of(node) if node.opcode == "sort" else next(node.shape.leaves()).dims[-1]
-    if not keys.dims or not wanted or (node.target and node.target != "TopK"):
+    if not keys.dims or node.target not in ("", "TopK"):
+        return
+    if not (wanted := _read_of(node) if node.opcode == "sort" else next(node.shape.leaves()).dims[-1]):
         return
     rows, length = keys.element_count // keys.dims[-1], keys.dims[-1]
     matrix = f"f32[{rows},{length}]"

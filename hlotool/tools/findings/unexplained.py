@@ -22,7 +22,7 @@ _CAUSES = {
         "and random bits.",
     ),
     "start": (
-        "ops so small that starting them is most of their time",
+        "starting small ops",
         "Do more at once: jax.vmap in place of a loop, a larger batch, or jax.lax.scan's unroll.",
     ),
     "transfer": ("work that compute waits for", "Give the TensorCore something independent to do meanwhile."),
@@ -44,16 +44,15 @@ def slow_ops(step: Step, explained: Costs) -> Iterator[Flaw]:
     largest = max(by_cause.values(), key=step.share_of)
     for cause, ops in by_cause.items():
         if ops is largest or step.share_of(ops) >= _MUCH:
-            yield _flaw(step, ops, *(_CAUSES.get(cause) or (cause, ROUTINES[cause])))
+            yield _flaw(step, ops, *(_CAUSES.get(cause) or (f"the {cause}", ROUTINES[cause])))
 
 
 def _flaw(step: Step, ops: list[OpEstimate], what: str, remedy: str) -> Flaw:
     costs: dict[Instruction, OpCost] = {}
     for op in ops:
         costs |= lasting(op, _least(op))
-    reached = sum(op.runs * _least(op) for op in ops) / sum(op.step_seconds for op in ops)
     where = ops[0].name + (f" and {len(ops) - 1} more" if len(ops) > 1 else "")
-    title = f"{step.share_of(ops):.0%} of the step is {what} ({where}), at {reached:.0%} of the roofline"
+    title = f"{step.share_of(ops):.0%} of the step goes on {what} ({where}), far from any roofline"
     others = tuple(op.instruction for op in ops[1:])
     return Flaw("slow-op", ops[0].instruction, title, remedy, costs, others=others, is_bound=True)
 
