@@ -25,7 +25,7 @@ def estimated(program, finding=None, passes=None, **options):
 
 
 def followed(program, finding):
-    if flags := re.findall(r"--xla\w+=\w+", finding.remedy):
+    if flags := re.findall(r"--\w+=\w+", finding.remedy):
         return "flags", estimated(program, flags=flags)
     if passes := re.search(r"passes=\['([\w-]+)'\]", finding.remedy):
         return "pass", estimated(program, passes=passes[1])

@@ -240,3 +240,123 @@ def fully_sharded(_):
 @program(IN_VIEW, "exposed-collective", "v5e", "4x4")
 def fully_sharded_on_16(_):
     return sharded_layers(16, 65536)
+
+
+# These were written once the rules were done, and no rule was changed for them.
+
+
+def normed(x):
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
+
+
+@program(WRITTEN_AFTER, "plain-attention", "v5e")
+def encoder_stack(finding):
+    def attend(q, k, v):
+        if finding:
+            kernel = splash_kernel(splash.FullMask((2048, 2048)), 12, number(finding, r"BlockSizes (\d+)"))
+            return jax.vmap(kernel)(q, k, v)
+        return jax.nn.softmax(q @ k.mT) @ v
+
+    def layer(x, w):
+        q, k, v = jnp.einsum("bsd,cdhk->cbhsk", normed(x), w["qkv"])
+        x += jnp.einsum("bhsk,hkd->bsd", attend(q, k, v), w["out"])
+        return x + jax.nn.gelu(normed(x) @ w["up"]) @ w["down"], None
+
+    shapes = {"qkv": (3, 768, 12, 64), "out": (12, 64, 768), "up": (768, 3072), "down": (3072, 768)}
+    weights = {name: array(6, *dims) for name, dims in shapes.items()}
+    return gradient(lambda w, x: jax.lax.scan(layer, x, w)[0]), (weights, array(2, 2048, 768))
+
+
+@program(WRITTEN_AFTER, "undonated", "v5p")
+def decoding_two_caches(finding):
+    def step(w, caches, x, at):
+        rows = jnp.arange(16)
+        keys, values = (cache.at[rows, at].set(x @ w) for cache in caches)
+        weights = jax.nn.softmax(jnp.einsum("bd,btd->bt", x, keys))
+        return jnp.einsum("bt,btd->bd", weights, values), (keys, values)
+
+    arguments = array(1024, 1024), (array(16, 8192, 1024),) * 2, array(16, 1024), array(16, dtype="int32")
+    return jax.jit(step, donate_argnames=donated(finding)), arguments
+
+
+@program(WRITTEN_AFTER, "copied-cache", "7x")
+def scanned_prefill_chunk(finding):
+    def layer(x, w, cache, place, at):
+        new = (x @ w).reshape(*[1] * len(place), 8, 64, 1024)
+        cache = jax.lax.dynamic_update_slice(cache, new, (*place, 0, at, 0))
+        return x + jnp.einsum("bsd,btd->bst", x, cache[place])[..., :1024], cache
+
+    def step(ws, cache, x, at):
+        if finding:
+            return jax.lax.fori_loop(0, 12, lambda n, s: layer(s[0], ws[n], s[1], (n,), at), (x, cache))
+        return jax.lax.scan(lambda x, pair: layer(x, *pair, (), at), x, (ws, cache))
+
+    arguments = array(12, 1024, 1024), array(12, 8, 8192, 1024), array(8, 64, 1024), array(dtype="int32")
+    return jax.jit(step, donate_argnums=1), arguments
+
+
+@program(WRITTEN_AFTER, "slow-op", "v6e")
+def cluster_means(finding):
+    def step(points, centres):
+        nearest = jnp.argmax(points @ centres.T, -1)
+        if finding:
+            return jax.nn.one_hot(nearest, 256, dtype=points.dtype).T @ points
+        return jax.ops.segment_sum(points, nearest, 256)
+
+    return step, (array(262144, 256), array(256, 256))
+
+
+@program(WRITTEN_AFTER, "slow-op", "v5e")
+def router(finding):
+    def step(x, w):
+        logits = (x @ w).astype(jnp.float32)
+        return jax.lax.top_k(logits.reshape(-1, 256), 2)[1] if finding else jnp.argsort(-logits)[..., :2]
+
+    return step, (array(8, 4096, 2048), array(2048, 256))
+
+
+@program(WRITTEN_AFTER, "sum-in-loop", "v5p", "2x2x2")
+def microbatches_of_a_stack(finding):
+    def loss(ws, x):
+        return jax.lax.scan(lambda x, w: (jax.nn.relu(x @ w), None), x, ws)[0].astype(jnp.float32).sum()
+
+    def total(ws, xs):
+        return jax.lax.scan(lambda sum, x: (sum + jax.grad(loss)(ws, x), None), jnp.zeros_like(ws), xs)[0]
+
+    def summed(ws, xs):
+        return jax.lax.psum(total(ws, xs), "x")
+
+    mesh = mesh_of(8)
+    own = jax.shard_map(summed, mesh=mesh, in_specs=(P(), P(None, "x")), out_specs=P(), check_vma=False)
+    return own if finding else total, (
+        array(6, 4096, 4096, on=mesh),
+        array(4, 8192, 4096, on=mesh, spec=(None, "x")),
+    )
+
+
+@program(WRITTEN_AFTER, "recomputation", "7x")
+def checkpointed_blocks(finding):
+    def block(x, w):
+        def times(x, name):
+            return checkpoint_name(x @ w[name], "kept" if finding and name in finding.remedy else "")
+
+        return x + times(jax.nn.gelu(times(jax.nn.gelu(times(normed(x), "first")), "second")), "third")
+
+    def loss(weights, x):
+        for w in weights:
+            x = jax.checkpoint(block, policy=jax.checkpoint_policies.save_only_these_names("kept"))(x, w)
+        return x
+
+    weights = [{"first": array(4096, 8192), "second": array(8192, 8192), "third": array(8192, 4096)}] * 4
+    return gradient(loss), (weights, array(16384, 4096))
+
+
+@program(WRITTEN_AFTER, "exposed-collective", "v5p", "2x2x1")
+def tensor_parallel_pair(_):
+    mesh = mesh_of(4)
+
+    def step(x, up, down):
+        return jax.lax.with_sharding_constraint(jax.nn.silu(x @ up) @ down, NamedSharding(mesh, P("x")))
+
+    up, down = array(8192, 16384, on=mesh, spec=(None, "x")), array(16384, 8192, on=mesh, spec=("x",))
+    return step, (array(4096, 8192, on=mesh, spec=("x",)), up, down)

@@ -81,6 +81,7 @@ class Chip:
     fuses_safely: bool
     default_driver: str
     asynchronous_by_default: tuple[str, ...]
+    offload_flags: tuple[str, ...]
     dollars_per_hour: float
 
     mxu_efficiency: float

@@ -200,13 +200,15 @@ def remarks(flags: Mapping[str, str], chip: Chip) -> list[str]:
                 f"Collectives are taken to be offloaded, though on {chip.name} that may also need "
                 f"{' '.join(command_line(missing))}."
             )
-    if unknown := [name for name in flags if name not in KNOWN_FLAGS]:
+    if unknown := [name for name in flags if name not in KNOWN_FLAGS and name not in _companions(chip)]:
         sentences.append(f"These flags have no modelled effect: {', '.join(unknown)}.")
     return sentences
 
 
-def _companions(chip: Chip) -> dict[str, bool]:
-    return {} if chip.default_driver == "sparsecore" else _OFFLOAD_COMPANIONS
+def _companions(chip: Chip) -> dict[str, Any]:
+    return ({} if chip.default_driver == "sparsecore" else _OFFLOAD_COMPANIONS) | read_flags(
+        chip.offload_flags
+    )
 
 
 def _on(driver: str, *kinds: str) -> dict[str, Any]:
@@ -263,14 +265,16 @@ def asynchronous_flag(kind: str, driver: str, chip: Chip) -> str | None:
 
 
 def flags_to_set(wanted: str, given: Mapping[str, str], chip: Chip) -> tuple[str, ...]:
-    """Those of some true or false flags that are neither given so already nor the default."""
-    defaults = dict.fromkeys(_ON_COLLECTIVES, False) | _defaults(chip)
-    present: dict[str, bool | None] = {**defaults}
+    """Those that are neither given so already nor the default."""
+    present = read_flags(dict.fromkeys(_ON_COLLECTIVES, False) | _defaults(chip))
     for name, value in given.items():
-        with suppress(ValueError):
-            present[name] = defaults.get(name) if _is_auto(value) else _truth(value.lower())
-    flags = read_flags(wanted)
-    return command_line({name: value for name, value in flags.items() if present.get(name) != _truth(value)})
+        if not _is_auto(value):
+            present[name] = value
+            with suppress(ValueError):
+                present[name] = str(_truth(value.lower())).lower()
+    return command_line(
+        {name: value for name, value in read_flags(wanted).items() if present.get(name) != value}
+    )
 
 
 def vmem_flag(limit: int) -> str:

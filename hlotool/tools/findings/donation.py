@@ -19,8 +19,8 @@ from hlotool.units import brief_bytes
 _LEAST_BYTES = 1 << 20  # in all
 _LEAST_BYTES_IF_NOT_COPIED = 1 << 24
 _SAME_VALUES = opcodes.REARRANGES | COPIES | {"convert"}
-_NAME = re.compile(r"(?P<keyword>[A-Za-z_]\w*)(?:\[(?P<place>\d+)\])?")
-_UNNAMED = re.compile(r"(?:\w*arg\w*?|param\w*)(?:_(?P<place>\d+)_?)?", re.IGNORECASE)
+_NAME = re.compile(r"arg(?:ument)?s[\[_](?P<place>\d+)|(?!Arg_\d|param(?:_\d+)?$)(?P<keyword>[A-Za-z_]\w*)")
+_MOST_NAMED = 8
 
 
 def undonated(step: Step) -> Iterator[Flaw]:
@@ -96,17 +96,11 @@ def _path(argument: Argument) -> Path:
 
 def _keywords(arguments: list[Argument]) -> str:
     """JAX names a leaf after its argument, or after `*args` and its place there."""
-    names, places = set(), set()
-    for argument in arguments:
-        found = _NAME.match(argument.name)
-        if found and not (unnamed := _UNNAMED.fullmatch(found["keyword"])):
-            names.add(found["keyword"])
-        else:
-            places.add(
-                int((found and (found["place"] or (unnamed and unnamed["place"]))) or _path(argument)[0])
-            )
-    if names and not places:
-        return f"jax.jit(..., donate_argnames={tuple(sorted(names))}), or by place with donate_argnums"
-    return f"jax.jit(..., donate_argnums={tuple(sorted(places))})" + "".join(
-        f", and {n}" for n in sorted(names)
-    )
+    found = [_NAME.match(argument.name) for argument in arguments]
+    if all(each and each["place"] for each in found):
+        return f"jax.jit(..., donate_argnums={tuple(sorted({int(each['place']) for each in found if each}))})"
+    if all(each and each["keyword"] for each in found):
+        names = tuple(sorted({each["keyword"] for each in found if each}))
+        return f"jax.jit(..., donate_argnames={names}), or by place with donate_argnums"
+    leaves = ", ".join(map(str, sorted(_path(argument)[-1] for argument in arguments)[:_MOST_NAMED]))
+    return f"jax.jit's donate_argnums, for what holds leaf {leaves} of the flattened arguments"

@@ -61,9 +61,9 @@ def collectives(step: Step) -> Iterator[Flaw]:
         if transfer.size_bytes >= _SMALL_BYTES and step.machine.collectives != "blocking":
             if flags and transfer.kind in flags[0] and transfer.resource != "dcn":
                 yield replace(free, remedy=flags[1], rebuild=flags[2])
-            name = "decompose-collectives" if matmul else "over-decompose"
-            remedy = f"{_PASSES[name]}: hlotool.jit(step, passes=[{name!r}])."
-            yield replace(free, remedy=remedy, rebuild=passes[name])
+            for name in _PASSES if matmul else ("over-decompose",):
+                remedy = f"{_PASSES[name]}: hlotool.jit(step, passes=[{name!r}])."
+                yield replace(free, remedy=remedy, rebuild=passes[name])
             if _is_f32(op):
                 remedy = "If accuracy allows, cast to bf16 before it is sent."
                 costs = sending(op, transfer.seconds / 2)

@@ -62,15 +62,15 @@ def checkpointed(step: Step) -> Iterator[Flaw]:
 
 def _worth_keeping(step: Step, again: list[OpEstimate]) -> dict[str, list[OpEstimate]]:
     """By what the user would call them. One name marks a matmul in every layer, so it is all or none."""
+    spare = 0 if _clones(step) else step.machine.hbm_bytes * _USABLE_HBM - step.estimate.peak_hbm_bytes
     alike: dict[str, list[OpEstimate]] = {}
     first: dict[str, str] = {}
-    for op in again:
+    for op in again if spare > 0 else ():
         if op.cost.matmul_flops and _saved(step, op) > 0:
             label = _label(step, op)
             alike.setdefault(first.setdefault(_NUMBER.sub("", label), label), []).append(op)
     gains = {label: sum(_saved(step, op) for op in ops) for label, ops in alike.items()}
     sizes = {label: _kept_bytes(step, ops) for label, ops in alike.items()}
-    spare = 0 if _clones(step) else step.machine.hbm_bytes * _USABLE_HBM - step.estimate.peak_hbm_bytes
     fitting = []
     for label in sorted(alike, key=lambda label: sizes[label] / gains[label]):
         if sizes[label] <= spare:

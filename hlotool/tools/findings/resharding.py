@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from hlotool.analysis.asynchronous import done_of
@@ -97,12 +98,17 @@ def _cause(holder: Instruction, between: Sequence[Instruction]) -> tuple[str, st
 
 
 def _runs_along(op: Instruction, gather: Instruction) -> bool:
-    """Where a reshape came between them, axes are told by their lengths."""
+    """A reshape or a transpose may have come between them."""
     dims, whole = op.operands[0].shape.dims, [*gather.shape.leaves()][-1].dims
     last = len(op.ints("fft_length")) or _NEEDS_A_WHOLE_AXIS.get(op.opcode, 1)
     axes = range(len(dims))[-last:] if last else op.ints("dimensions") or range(len(dims))
     sharded = gather.ints("dimensions")[0]
-    return sharded in axes if dims == whole else whole[sharded] in (dims[axis] for axis in axes)
+    if dims != whole and sorted(dims) == sorted(whole):
+        return whole[sharded] in (dims[axis] for axis in axes)
+    if len(dims) == len(whole) or math.prod(dims) != math.prod(whole):
+        return sharded in axes
+    stride = math.prod(gather.operands[-1].shape.dims[sharded:])  # from one device's part to the next
+    return any(math.prod(dims[axis + 1 :]) <= stride < math.prod(dims[axis:]) for axis in axes)
 
 
 def _sliced_all_reduce(step: Step, op: OpEstimate, transfer: Transfer, slicing: Slicing) -> Iterator[Flaw]:
