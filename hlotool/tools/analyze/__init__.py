@@ -27,5 +27,5 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
             record_machine(result.module, cost.machine)
             if options.get("trip_counts"):
                 record_trip_counts(result.module, cost)
-        REQUESTS[result] = Request(module, options, as_is)
+        REQUESTS[result] = Request(module, options, cost.machine.chip, as_is)
         return result

@@ -13,7 +13,7 @@ from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Module
 from hlotool.machine.chip import Chip
 from hlotool.machine.flag_text import read_flags
-from hlotool.machine.flags import KNOWN_FLAGS
+from hlotool.machine.flags import changes_a_default
 from hlotool.machine.machine import vmem_limit_bytes
 from hlotool.machine.options import ModelOptions, options_of
 
@@ -22,6 +22,7 @@ from hlotool.machine.options import ModelOptions, options_of
 class Request:
     module: Module
     options: Mapping[str, Any]
+    chip: Chip
     as_is: bool = False
 
     def changed(self, options: Mapping[str, Any]) -> Request:
@@ -32,7 +33,12 @@ class Request:
     def command(self, name: str, *arguments: str) -> str:
         """For a shell. A module that came from no file is called step.hlo."""
         dump, *choice = self.module.loaded_as or ("step.hlo",)
-        words = (word for keyword, value in self.options.items() for word in _words(keyword, value))
+        flags = read_flags(self.options.get("flags"))
+        recorded = self.module.hints.get("flags", "")
+        effective = {n: v for n, v in flags.items() if n in recorded or changes_a_default(n, v, self.chip)}
+        options = {**self.options, "flags": effective}
+        words = [word for keyword, value in options.items() for word in _words(keyword, value)]
+        words += ["--as-is"] * (self.as_is and name in ("analyze", "diff"))
         if dump == "--sample" and name != "analyze":
             return ""
         return shlex.join(["hlotool", name, dump, *arguments, *choice, *words])
@@ -46,9 +52,7 @@ def _words(keyword: str, value: Any) -> Iterator[str]:
     if value is None or (isinstance(value, str | float) and value == option.default):
         return
     name = "--" + (keyword.removesuffix("s") if option.is_mapping else keyword).replace("_", "-")
-    if keyword == "flags":
-        texts = [f"{flag}={given}" for flag, given in read_flags(value).items() if flag in KNOWN_FLAGS]
-    elif keyword == "vmem_limit":
+    if keyword == "vmem_limit":
         texts = [f"{vmem_limit_bytes(value) >> 10}KiB"]
     elif option.is_mapping:
         texts = [f"{key}={_text(each, keyword)}" for key, each in value.items()]

@@ -47,6 +47,7 @@ def checkpointed(step: Step) -> Iterator[Flaw]:
             "jax.checkpoint policy=jax.checkpoint_policies.save_only_these_names('kept').",
             costs,
             others=tuple(op.instruction for op in ops[1:]),
+            always=total >= _WORTH_KNOWING,
         )
     elif total >= _WORTH_KNOWING and step.estimate.fits_hbm:
         yield Flaw(

@@ -23,7 +23,8 @@ from hlotool.tools.findings.step import LEAST_SHARE, Flaw, Step, lasting
 # What is left to say where no form is faster.
 ROUTINES = {
     "gather": "A gather pays for every index: take fewer and whole rows, or use a slice or a mask.",
-    "scatter": "A scatter takes its updates one by one: make them fewer and whole rows, or combine those of "
+    "scatter": "A scatter, as of a vmapped update, takes its updates one by one: "
+    "make them fewer and whole rows, or combine those of "
     "one index first.",
     "reverse": "Reverse another axis than the last, or store the array reversed.",
     "top-k": "Use jax.lax.approx_max_k if nearly all of the largest will do, or choose among fewer.",

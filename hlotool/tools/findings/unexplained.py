@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import Instruction
+from hlotool.hlo.sources import op_name
 from hlotool.tools.findings.routines import ROUTINES, routine_of
 from hlotool.tools.findings.step import Costs, Flaw, Step, lasting
 
@@ -64,6 +65,10 @@ def _least(op: OpEstimate) -> float:
 def _cause(step: Step, op: OpEstimate) -> str:
     if routine := routine_of(step, op):
         return routine[0]
+    # The compiler expands some into loops of other ops, which keep JAX's name.
+    primitive = op_name(step.scopes.origins.described(op.instruction)).rpartition("/")[2].replace("_", "-")
+    if named := next((name for name in ROUTINES if primitive.startswith(name)), None):
+        return named
     if op.cost.is_kernel:
         return "kernel"
     if not op.cost.core_seconds:

@@ -8,6 +8,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 import hlotool
 from tests.fixtures.findings import (
     array,
+    dumped,
     of_kind,
     splash_kernel,
     traced,
@@ -27,7 +28,7 @@ def test_the_gain_is_that_of_the_kernel_which_is_advised(causal):
     mask, block = re.search(r"a (\w+Mask) and all its BlockSizes (\d+)", finding.remedy).groups()
     assert mask == ("CausalMask" if causal else "FullMask")
     kernel = splash_kernel(getattr(splash, mask)((4096, 4096)), 8, int(block))
-    after = traced(gradient(kernel), array(8, 4096, 128), *[array(2, 4096, 128)] * 2, chip="v5p")
+    after = dumped(gradient(kernel), array(8, 4096, 128), *[array(2, 4096, 128)] * 2, chip="v5p")
     assert finding.gain_seconds == pytest.approx(before.step_seconds - after.step_seconds, rel=0.15)
     assert of_kind(after, "plain-attention") == []
 

@@ -2,15 +2,17 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import hlotool
 from tests.fixtures.findings import (
-    MESH,
     array,
+    dumped,
     of_kind,
     splash_kernel,
 )
+
+MESH = AbstractMesh((4,), ("x",), axis_types=(AxisType.Auto,))
 
 
 def context_parallel(pieces):
@@ -20,10 +22,11 @@ def context_parallel(pieces):
     rows, whole = PartitionSpec(None, "x"), PartitionSpec()
     specs = kernel.manual_sharding_spec(NamedSharding(MESH, rows)), rows, whole, whole
     run = jax.shard_map(lambda k, *qkv: k(*qkv), mesh=MESH, in_specs=specs, out_specs=rows, check_vma=False)
-    arguments = array(4, 8192, 128, spec=rows), *[array(4, 8192, 128, spec=())] * 2
-    return hlotool.estimate(
-        hlotool.parse(hlotool.dump(lambda *qkv: run(kernel, *qkv), *arguments, chip="v5p"))
+    arguments = (
+        array(4, 8192, 128, sharding=NamedSharding(MESH, rows)),
+        *[array(4, 8192, 128, sharding=NamedSharding(MESH, whole))] * 2,
     )
+    return dumped(lambda *qkv: run(kernel, *qkv), *arguments)
 
 
 def test_the_last_device_has_15_blocks_where_the_mean_is_9():

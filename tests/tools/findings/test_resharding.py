@@ -1,14 +1,11 @@
-import jax
 import pytest
 
 import hlotool
 from tests.fixtures.findings import (
     RING,
     SUM,
-    array,
     estimate,
     of_kind,
-    traced,
 )
 
 
@@ -64,8 +61,8 @@ def test_a_sort_runs_along_the_sharded_axis_under_another_shape(faults):
 
 
 def test_a_custom_call_is_blamed_though_its_result_is_used_whole():
-    def step(x):
-        return jax.ffi.ffi_call("rows", jax.ShapeDtypeStruct(x.shape, x.dtype))(x).sum()
-
-    finding = hlotool.findings(traced(step, array(4096, 4096, spec=("x",))))[0]
-    assert "rows has no partitioning rule" in finding.title
+    body = f"""x = bf16[1024,4096] parameter(0)
+        whole = bf16[4096,4096] all-gather(x), {RING}, dimensions={{0}}
+        y = bf16[4096,4096] custom-call(whole), custom_call_target="rows"
+        z = bf16[4096,4096] negate(y)"""
+    assert "rows has no partitioning rule" in hlotool.findings(estimate(body, devices=4))[0].title

@@ -2,8 +2,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import hlotool
 from tests.fixtures.findings import (
     array,
+    estimate,
     of_kind,
     traced,
 )
@@ -27,3 +29,10 @@ def test_under_a_fifth_of_the_step_it_is_not():
         lambda x, w: (jnp.fft.fft(x), w @ w), array(256, 1024, dtype="float32"), array(8192, 8192)
     )
     assert of_kind(result, "slow-op") == []
+
+
+def test_an_op_that_the_compiler_expanded_is_named_as_jax_did():
+    name = 'metadata={op_name="jit(f)/scatter-add"}'
+    ops = "\n".join(f"x{n + 1} = f32[8,128] negate(x{n}), {name}" for n in range(200))
+    (finding,) = hlotool.findings(estimate(f"x0 = f32[8,128] parameter(0)\n{ops}"))
+    assert "the scatter" in finding.title
