@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from hlotool.compiler import estimate_once_compiled
@@ -12,28 +11,21 @@ from hlotool.costmodel.model import CostModel
 from hlotool.hlo import Computation
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.passes.fusion import Fusion
-from hlotool.passes.schedule import Schedule
 from hlotool.rewrite import base
 from hlotool.rewrite.copies import scratch_copy
 
 # One pass often asks for what the pass before it has timed.
-_TIMED: WeakKeyDictionary[CostModel, dict[Hashable, float]] = WeakKeyDictionary()
+_TIMED: WeakKeyDictionary[CostModel, dict[int, float]] = WeakKeyDictionary()
 
 
 class PassContext(base.PassContext):
     """The context that every pass is run with. It is `hlotool.PassContext`."""
 
     def seconds_once_compiled(self, computation: Computation) -> float:
-        # These do the compiler's work in its place.
-        later = tuple(chosen for chosen in self.later_passes if isinstance(chosen, Fusion | Schedule))
         with gc_paused():
             module = scratch_copy(computation).module
-            known, key = _TIMED.setdefault(self.cost, {}), (hash(str(module)), repr(later))
+            known, key = _TIMED.setdefault(self.cost, {}), hash(str(module))
             if key not in known:
-                for chosen in later:
-                    chosen.run(module, self.quiet())
-                if module.is_scheduled and not computation.module.is_scheduled:
-                    module.hints["scheduler"] = "hlotool"
                 known[key] = estimate_once_compiled(module, self.cost).step_seconds
             return known[key]
 

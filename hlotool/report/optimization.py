@@ -22,6 +22,8 @@ def optimization_text(optimization: Optimization, *, full: bool = False) -> str:
     lines = [line for report in optimization.passes for line in _pass(report, full)]
     if optimization.seconds:
         lines.append(f"Modelled step on {optimization.machine}: {_change(*optimization.seconds)}")
+    if (written := optimization.seconds_as_written) and written != optimization.seconds:
+        lines.append(f"As written, which a TPU wouldn't run: {_change(*written)}")
     lines += [f"note: {note}" for note in optimization.notes]
     remarks = [remarks for report in optimization.passes for remarks in (report.changes, report.refusals)]
     if not full and any(len(_by_kind(each)[:_MOST_KINDS]) < len(each) for each in remarks):
@@ -31,9 +33,12 @@ def optimization_text(optimization: Optimization, *, full: bool = False) -> str:
 
 def _pass(report: PassReport, full: bool) -> Iterator[str]:
     outcome = "changed the module" if report.changed else "no change"
-    if report.seconds:
-        basis = "as written" if report.timed_as_written else "once fused and scheduled"
-        outcome = f"{_change(*report.seconds)}, modelled {basis}"
+    if report.redone_by_xla and report.changed:
+        outcome = "no gain on a TPU, since XLA redoes it"
+    elif report.seconds_once_compiled:
+        outcome = f"{_change(*report.seconds_once_compiled)}, modelled once fused and scheduled"
+    if report.seconds and report.timed_as_written:
+        outcome += f"; {_change(*report.seconds)}, modelled as written"
     yield f"{report.name}: {outcome}"
     for mark, remarks in (("changed", report.changes), ("left", report.refusals)):
         kinds = [[remark] for remark in remarks] if full else _by_kind(remarks)

@@ -75,6 +75,8 @@ def _remarks(row: Alternative) -> str:
         remarks.append(f"scales at {row.scaling_efficiency:.1%}")
     if row.like_for_like_change is not None:
         remarks.append(f"{_change(row.like_for_like_change)} like for like")
+    if row.change_as_written is not None:
+        remarks.append(f"{_change(row.change_as_written)} as written")
     return printable("; ".join([*remarks, *row.notes]))
 
 

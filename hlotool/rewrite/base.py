@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -34,19 +34,11 @@ class PassContext:
     What depends on the predicted compiler is filled in by `compiler.context`.
     """
 
-    def __init__(
-        self,
-        cost: CostModel | Callable[[], CostModel],
-        *,
-        force: bool = False,
-        later_passes: Sequence[Pass] = (),
-    ) -> None:
+    def __init__(self, cost: CostModel | Callable[[], CostModel], *, force: bool = False) -> None:
         """`cost` may be a function, so that a pass which never asks for it needs no machine."""
         self._cost = cost
         self.force = force
         """Whether to rewrite wherever it is legal, even where it doesn't pay."""
-        self.later_passes = later_passes
-        """The rest of the pipeline."""
         self.wants_remarks = True
         """False on a scratch copy, where a pass needn't work out gains that nobody will read."""
         self.changes: list[Remark] = []
@@ -61,7 +53,7 @@ class PassContext:
         return self.cost.machine
 
     def seconds_once_compiled(self, computation: Computation) -> float:
-        """What `analyze` gives for one run of it, after any `fusion` or `schedule` in `later_passes`."""
+        """What `analyze` gives for one run of it: its time after the predicted compiler."""
         raise NotImplementedError(_NO_COMPILER)
 
     def rehearsal(self, computation: Computation) -> Rehearsal:
@@ -95,6 +87,9 @@ class Pass:
 
     needs_dataflow: ClassVar[bool] = False
     """Whether it wants the module unfused, unscheduled and synchronous, with dots and reduce-scatters."""
+
+    redone_by_xla: ClassVar[bool] = False
+    """Whether XLA does its work over, as it does fusion and scheduling, so that no gain reaches a TPU."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

@@ -28,6 +28,9 @@ class PassReport:
     """The modelled step before and after, where the pass changed something."""
     timed_as_written: bool = True
     """False for a rewrite of dataflow, whose gain shows only once the module is fused and scheduled."""
+    seconds_once_compiled: tuple[float, float] | None = None
+    """The same after the predicted compiler, which is the gain that would reach a TPU."""
+    redone_by_xla: bool = False
 
 
 @gc_seldom()
@@ -75,6 +78,7 @@ def run_pass(
         tuple(context.changes),
         tuple(context.refusals),
         timed_as_written=not chosen.needs_dataflow,
+        redone_by_xla=chosen.redone_by_xla,
     )
     return (result if changed else module), report
 

@@ -4,7 +4,7 @@ import pytest
 
 import hlotool
 from hlotool.costmodel.remembering import RememberingModel
-from hlotool.passes import Fusion, OverDecompose, Schedule
+from hlotool.passes import OverDecompose
 from hlotool.tools.analyze.modelling import cost_model
 from tests.fixtures.texts import MATMUL, module_of
 from tests.rewrite import programs
@@ -33,7 +33,7 @@ def layers(count):
 
 
 def context_for(module):
-    return hlotool.PassContext(cost_model(module, chip="v5p"), later_passes=[Fusion(), Schedule()])
+    return hlotool.PassContext(cost_model(module, chip="v5p", collectives="sparsecore"))
 
 
 def test_excerpts_time_a_stack_of_layers_and_its_rewrite():

@@ -224,3 +224,28 @@ def test_the_output_keeps_the_machine_that_it_was_planned_for(options):
     for fact in ("chip", "topology", "vmem_limit", "collectives", "flags"):
         assert getattr(again.machine, fact) == getattr(wanted, fact)
     assert again.step_seconds == planned.seconds[1]
+
+
+def test_what_xla_redoes_gains_only_as_written():
+    result = hlotool.run_passes(module_of(PROGRAM), "fusion,schedule", chip="v6e")
+    fusion = result.passes[0]
+    assert fusion.seconds[1] < fusion.seconds[0]
+    assert result.seconds == fusion.seconds_once_compiled == (result.seconds_as_written[0],) * 2
+    assert result.seconds_as_written[1] == hlotool.estimate(result.module).step_seconds
+
+
+@pytest.mark.parametrize("before", [[], ["fusion"]])
+def test_what_xla_does_anyway_gains_only_as_written(before, samples):
+    sums = "".join(
+        f"p{n} = f32[128] parameter({n})\n"
+        f"s{n} = f32[128] all-reduce(p{n}), replica_groups={{{{0,1,2,3}}}}, to_apply=add\n"
+        for n in range(4)
+    )
+    module = hlotool.parse(
+        "HloModule m, replica_count=4\n"
+        "add {\na = f32[] parameter(0)\nb = f32[] parameter(1)\nROOT c = f32[] add(a, b)\n}\n"
+        f"ENTRY e {{\n{sums}ROOT t = (f32[128], f32[128], f32[128], f32[128]) tuple(s0, s1, s2, s3)\n}}"
+    )
+    result = hlotool.run_passes(module, [*before, f"{samples}/kit_passes.py:combine_all_reduces"], chip="v5e")
+    assert result.passes[-1].seconds[1] < 0.5 * result.passes[-1].seconds[0]
+    assert result.seconds[1] == pytest.approx(result.seconds[0])

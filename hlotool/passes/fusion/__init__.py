@@ -33,6 +33,7 @@ class Fusion(Pass):
     """Fuse loops, reductions and the work around matmuls, in order of time saved."""
 
     name: ClassVar[str] = "fusion"
+    redone_by_xla: ClassVar[bool] = True
 
     multi_output: bool = True
     """Whether a fusion may have several results."""

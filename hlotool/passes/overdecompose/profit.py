@@ -70,10 +70,10 @@ class ChunkChooser:
 
     def _most_hidden(self, region: Region) -> float:
         """A bound that saves most trials: a region hides at most its transfers, behind at most its work."""
-        transfers = region.collectives
-        if not transfers or self._context.machine.collectives == "blocking":
+        transfers = [op for op in region.collectives if self._context.machine.overlaps(op.opcode)]
+        if not transfers:
             return 0.0
-        work = [op for op in region.chunkings if op not in transfers and op.opcode != "copy"]
+        work = [op for op in region.chunkings if op.opcode not in opcodes.COLLECTIVE and op.opcode != "copy"]
         return min(self._seconds(transfers), self._seconds(work))
 
     def _seconds(self, ops: Iterable[Instruction]) -> float:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from hlotool.hlo import Instruction, opcodes
+from hlotool.machine.flags import safe_driver
+from hlotool.machine.machine import Machine
 from hlotool.passes.overdecompose.flow import Dataflow
 from hlotool.passes.overdecompose.profit import LEAST_GAIN, ChunkChoice
 from hlotool.passes.overdecompose.regions import Region
@@ -19,8 +21,8 @@ def report(flow: Dataflow, choice: ChunkChoice, context: PassContext, *, is_take
     for op in flow.collectives:
         if op not in legal:
             context.declined(op, _why_whole(flow, op, choice))
-        elif op not in split and context.machine.collectives == "blocking":
-            context.declined(op, "collectives are blocking on this machine, so chunks would overlap nothing")
+        elif not (op in split and is_taken) and not context.machine.overlaps(op.opcode):
+            context.declined(op, _why_blocking(op, context.machine))
         elif op not in split:
             context.declined(
                 op, f"it, or the work that could hide it, takes under {LEAST_GAIN:.0%} of the time"
@@ -43,6 +45,14 @@ def _describe(region: Region, chunks: int) -> str:
         f"split {len(region.chunkings)} instructions, {len(region.collectives)} of them collectives, "
         f"into {chunks} chunks along dimension {split.dimension} of %{value.name}"
     )
+
+
+def _why_blocking(collective: Instruction, machine: Machine) -> str:
+    reason = f"every {collective.opcode} is blocking on this machine, so chunks would overlap nothing"
+    driver = safe_driver(machine.chip)
+    if not driver or machine.collectives != "as-compiled":
+        return reason
+    return f"{reason}: try --collectives {driver}, which hlotool.jit asks for"
 
 
 def _why_unprofitable(choice: ChunkChoice) -> str:

@@ -21,6 +21,7 @@ class Schedule(Pass):
     """Makes collectives asynchronous and orders the program to hide them, under a cap on memory."""
 
     name: ClassVar[str] = "schedule"
+    redone_by_xla: ClassVar[bool] = True
     policy: ClassVar[type[Policy]] = Policy
     scheduler: ClassVar[type[Scheduler]] = Scheduler
 

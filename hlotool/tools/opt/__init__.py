@@ -3,38 +3,23 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from hlotool.compiler import estimate_once_compiled
-from hlotool.compiler.context import PassContext
 from hlotool.compiler.partitioning import partitioned
-from hlotool.costmodel.model import CostModel
-from hlotool.costmodel.remembering import RememberingModel
 from hlotool.hlo import HloError, Module, verify
 from hlotool.hlo.late_binding import with_operands_bound
 from hlotool.hlo.stages import is_predicted, stage
 from hlotool.machine.options import MachineOptions, ModelOptions, options_of, takes
 from hlotool.passes.choosing import PassLike, choose_passes
-from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.registry import DEFAULT_PIPELINE
-from hlotool.rewrite.base import Pass, name_of
-from hlotool.rewrite.manager import PassReport, run_pass
+from hlotool.rewrite.base import Pass
+from hlotool.rewrite.manager import PassReport
 from hlotool.tools.analyze.machine import machine_for
-from hlotool.tools.analyze.modelling import cost_model
 from hlotool.tools.analyze.predicted import record_machine
-
-# Tried in turn where the model says that the default pipeline would lose.
-_FALLBACKS = (
-    "fusion,schedule(like_xla=true)",
-    "decompose-collectives,over-decompose,fusion",
-    "fusion",
-)
-_CLEAR_GAIN = 0.1  # of the step. Rewrites that gained this much in their trials needn't be tried without
+from hlotool.tools.opt.trials import Outcome, Trials
 
 
 @dataclass(frozen=True)
@@ -46,7 +31,9 @@ class Optimization:
     notes: tuple[str, ...] = ()
     machine: str = ""
     seconds: tuple[float, float] | None = None
-    """What `estimate` gives before and after. None where no pass ran."""
+    """The step before and after, once compiled: only what would reach a TPU. None where no pass ran."""
+    seconds_as_written: tuple[float, float] | None = None
+    """What `estimate` gives for the input and for `module`, with any fusions and order of ours."""
 
 
 @takes(ModelOptions)
@@ -102,7 +89,7 @@ def _optimize(
     verify(module)
     given, notes = partitioned(module)
     start = with_operands_bound(given)  # or no pass would see the collectives on SparseCore
-    trials = _Trials(start, force, options)
+    trials = Trials(start, force, options)
     if options:
         trials.cost.machine  # noqa: B018 - a bad option is the user's fault, not that of the first pass to ask
     outcome = trials.run(pipeline, None if dump_to is None else Path(dump_to))
@@ -115,9 +102,11 @@ def _optimize(
         keep_machine(result, module, **options)
     if not timed:
         return Optimization(result)
-    seconds = trials.seconds(start), trials.seconds(outcome.module)
+    seconds = trials.baseline(outcome), trials.once_compiled(outcome)
+    as_written = trials.seconds(start), trials.seconds(outcome.module)
     machine = trials.cost.machine
-    return Optimization(result, trials.timed(outcome), (*notes, *machine.assumptions), str(machine), seconds)
+    notes += machine.assumptions
+    return Optimization(result, trials.timed(outcome), tuple(notes), str(machine), seconds, as_written)
 
 
 def keep_machine(result: Module, source: Module, **options: Unpack[ModelOptions]) -> None:
@@ -133,113 +122,19 @@ def keep_machine(result: Module, source: Module, **options: Unpack[ModelOptions]
         result.hints.setdefault("vmem_limit", hints["vmem_limit"])
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    modules: tuple[Module, ...]
-    """The input, and then the result of each pass."""
-    reports: tuple[PassReport, ...] = ()
-
-    @property
-    def module(self) -> Module:
-        return self.modules[-1]
-
-
-class _Trials:
-    """Runs pipelines on one module, and remembers each step, which other pipelines may share."""
-
-    def __init__(self, start: Module, force: bool, options: ModelOptions) -> None:
-        self.start, self._force, self._options = start, force, options
-        self._steps: list[tuple[Module, Pass, tuple[Module, PassReport]]] = []
-        self._seconds: dict[tuple[Module, bool], float] = {}
-
-    @cached_property
-    def cost(self) -> CostModel:
-        return RememberingModel(cost_model(self.start, **self._options))
-
-    def run(self, pipeline: Sequence[Pass], dump_to: Path | None = None, *, reuse: bool = False) -> _Outcome:
-        outcome = _Outcome((self.start,))
-        if dump_to:
-            _dump(dump_to, 0, "input", str(self.start))
-        for number, chosen in enumerate(pipeline, 1):
-            source = outcome.module
-            step = next((done for m, p, done in self._steps if reuse and m is source and p == chosen), None)
-            if step is None:
-                dump = partial(_dump, dump_to, number, name_of(chosen)) if dump_to else None
-                context = PassContext(lambda: self.cost, force=self._force, later_passes=pipeline[number:])
-                step = run_pass(source, chosen, context, to_dataflow, dump=dump)
-                self._steps.append((source, chosen, step))
-                if step[0].is_scheduled and not source.is_scheduled:
-                    step[0].hints["scheduler"] = "hlotool"  # so that it isn't taken for the compiler's work
-                if chosen.needs_dataflow and step[1].changed:
-                    self._keep_machine(step[0])
-            outcome = _Outcome((*outcome.modules, step[0]), (*outcome.reports, step[1]))
-        return outcome
-
-    def _keep_machine(self, result: Module) -> None:
-        """A rewrite may remove the replica groups or the configs that the machine was read from."""
-        before, after = self.cost.machine, machine_for(result, self._options)[0]
-        if before.mesh and after.mesh != before.mesh:
-            result.hints["mesh"] = ",".join(map(str, before.mesh))
-        if after.vmem_limit != before.vmem_limit:
-            result.hints["vmem_limit"] = f"{before.vmem_limit >> 10}KiB"
-
-    def seconds(self, module: Module, *, as_is: bool = False) -> float:
-        key = module, as_is
-        if key not in self._seconds:
-            # One model for all, where they are for one machine: it remembers routes, tiles and kernels.
-            is_alike = (
-                not self.start.is_scheduled
-                and machine_for(module, self._options)[0].mesh == self.cost.machine.mesh
-            )
-            cost = self.cost if is_alike else cost_model(module, **self._options)
-            self._seconds[key] = estimate_once_compiled(module, cost, as_is=as_is).step_seconds
-        return self._seconds[key]
-
-    def timed(self, outcome: _Outcome) -> tuple[PassReport, ...]:
-        reports = []
-        for report, before, after in zip(outcome.reports, outcome.modules, outcome.modules[1:], strict=False):
-            if report.changed:
-                time = partial(self.seconds, as_is=report.timed_as_written)
-                report = replace(report, seconds=(time(before), time(after)))
-            reports.append(report)
-        return tuple(reports)
-
-
-def _never_worse(trials: _Trials, pipeline: tuple[Pass, ...], whole: _Outcome) -> tuple[_Outcome, list[str]]:
+def _never_worse(trials: Trials, pipeline: tuple[Pass, ...], whole: Outcome) -> tuple[Outcome, list[str]]:
     """Each pass judges its own rewrites, but only an estimate of the result shows how they add up."""
-
-    def seconds(outcome: _Outcome) -> float:
-        return trials.seconds(outcome.module)
-
-    bar = trials.seconds(trials.start)
-    gains = [
-        change.gain_seconds or 0.0 for r in whole.reports if not r.timed_as_written for change in r.changes
-    ]
-    if seconds(whole) <= bar and sum(gains) > _CLEAR_GAIN * seconds(whole):
-        return whole, []
-    best = min(trials.run([p for p in pipeline if not p.needs_dataflow], reuse=True), whole, key=seconds)
-    if best.module is whole.module:
-        best = whole  # the same module, with the reasons of the passes that declined
-    fallbacks = iter(_FALLBACKS)
-    while seconds(best) > bar:
-        best = trials.run(choose_passes(next(fallbacks, "none")), reuse=True)
+    best, bar = whole, trials.seconds(trials.start)
+    if trials.once_compiled(whole) > trials.baseline(whole):
+        best = trials.run([chosen for chosen in pipeline if chosen.redone_by_xla], reuse=True)
+    # Our fusions and order stay only if they are as good as those that the compiler would choose.
+    if trials.seconds(best.module) > trials.once_compiled(best):
+        best = best.first(sum(not report.redone_by_xla for report in best.reports))
     if best is whole:
         return best, []
     kept = ", ".join(report.name for report in best.reports if report.changed)
+    seconds = max(trials.seconds(whole.module), trials.once_compiled(whole))
     return best, [
-        f"The whole default pipeline was modelled at {seconds(whole):.4g} s a step, and the input at "
+        f"The whole default pipeline was modelled at {seconds:.4g} s a step, and the input at "
         f"{bar:.4g} s. " + (f"Only {kept} ran." if kept else "The module is left as it was.")
     ]
-
-
-def _dump(folder: Path, number: int, name: str, text: str) -> None:
-    path = folder / f"{number:02}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.hlo"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8", "surrogateescape")
-    except OSError as error:
-        raise HloError(
-            f"can't write a dump: {error.strerror}",
-            source=str(path),
-            hint="Give a folder that you can write to.",
-        ) from error

@@ -22,6 +22,8 @@ class Alternative:
     """Of the step, relative to the baseline's."""
     like_for_like_change: float | None = None
     """Against the baseline put through the same steps without the option, where those alter its time."""
+    change_as_written: float | None = None
+    """With hlotool's own fusions and order, which XLA would redo."""
     fits: bool | None = None
     misfit: str | None = None
     peak_hbm_bytes: int | None = None

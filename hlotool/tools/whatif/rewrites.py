@@ -3,59 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
+from dataclasses import replace
 
-from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import HloError
-from hlotool.passes.cleanup import to_dataflow
+from hlotool.hlo.late_binding import with_operands_bound
+from hlotool.passes.choosing import choose_passes
 from hlotool.passes.registry import DEFAULT_PIPELINE
-from hlotool.rewrite.base import PassContext
-from hlotool.tools.analyze.modelling import cost_model
-from hlotool.tools.opt import optimize
+from hlotool.rewrite.base import Pass
+from hlotool.tools.opt.trials import Trials
 from hlotool.tools.whatif.result import Alternative, refusal
 from hlotool.tools.whatif.study import Study
 
-_LEAST_GAIN = 0.01
+_ALL = "all, as hlotool opt"
+_NEEDS = {
+    "fusion": "nothing that can be set: XLA does its own fusion",
+    "schedule": "a new compile inside hlotool.inside_xla(['schedule']), or XLA does its own scheduling",
+    _ALL: "hlotool.jit(step), and a new compile",
+}
 
 
 def passes(study: Study) -> Iterator[Alternative]:
-    before, useful, takes_apart = str(study.module), 0, False
-
-    @cache
-    def taken_apart() -> Estimate:
-        """Some passes undo the compiler's fusion, and ours takes its place: that alone changes the time."""
-        module = study.module.copy()
-        to_dataflow(module, PassContext(cost_model(study.module, **study.options)).quiet())
-        return study.estimate(module, mesh=study.machine.mesh, vmem_limit=study.machine.vmem_limit)
-
-    for name in (*DEFAULT_PIPELINE, None):
-        if name is None and useful < 2:
-            return  # together they would gain no more, and take longest to try
-        title = name or "all, as hlotool opt"
-        study.progress(f"pass {title}")
-        try:
-            # A scheduled module is timed as it stands, and the compiler would have fused it first.
-            first = ["fusion(like_xla=true)"] if name == "schedule" and not study.is_compiled else []
-            module = optimize(study.module, name and [*first, name], **study.options)
-            if str(module) == before:
-                yield refusal("passes", title, "finds nothing that pays")
-                continue
-            result = study.estimate(module)
-            is_apart = study.is_compiled and not module.is_scheduled
-            takes_apart |= is_apart
-            control = taken_apart() if is_apart or (takes_apart and name is None) else None
-        except HloError as error:
-            yield refusal("passes", title, error.message)
-            continue
-        useful += result.step_seconds < (control or study.base).step_seconds * (1 - _LEAST_GAIN)
-        needs = _needs(name)
-        yield study.row("passes", title, result, control=control, retimed=study.is_compiled, needs=needs)
+    trials = Trials(with_operands_bound(study.module), False, study.options)
+    pipeline, gaining = choose_passes(DEFAULT_PIPELINE), 0
+    for chosen in pipeline:
+        # A scheduled module is timed as it stands, and the compiler would have fused it first.
+        first = ["fusion(like_xla=true)"] if chosen.name == "schedule" and not study.is_compiled else []
+        row = _row(study, trials, chosen.name, choose_passes([*first, chosen]))
+        gaining += not row.refused and not chosen.redone_by_xla
+        yield row
+    if gaining > 1:  # or together they would gain no more
+        yield _row(study, trials, _ALL, [chosen for chosen in pipeline if not chosen.redone_by_xla])
 
 
-def _needs(name: str | None) -> str:
-    """XLA fuses and schedules again after `hlotool.jit`, so only rewrites of dataflow go that way."""
-    if name == "fusion":
-        return "nothing that can be set: XLA does its own fusion"
-    if name == "schedule":
-        return "a new compile inside hlotool.inside_xla(['schedule']), with asynchronous collectives"
-    return f"hlotool.jit(step{f', passes=[{name!r}]' if name else ''}), and a new compile"
+def _row(study: Study, trials: Trials, title: str, pipeline: list[Pass]) -> Alternative:
+    study.progress(f"pass {title}")
+    needs = _NEEDS.get(title, f"hlotool.jit(step, passes=[{title!r}]), and a new compile")
+    try:
+        outcome = trials.run(pipeline, reuse=True)
+        if not outcome.reports[-1].changed and not outcome.kept_by_xla.reports:
+            return refusal("passes", title, "finds nothing that pays")
+        result = study.estimate(outcome.module)
+        control = trials.baseline(outcome)
+    except HloError as error:
+        return refusal("passes", title, error.message)
+    base = study.base.step_seconds
+    if not outcome.kept_by_xla.reports:
+        written = result.step_seconds / base - 1 if base else 0.0
+        row = study.row("passes", title, study.base, needs=needs, notes=("XLA redoes it",), ranked=False)
+        return replace(row, change_as_written=written, within_error=False)
+    row = study.row("passes", title, result, retimed=study.is_compiled, needs=needs)
+    return replace(row, like_for_like_change=result.step_seconds / control - 1) if 0 < control < base else row

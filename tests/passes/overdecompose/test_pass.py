@@ -8,14 +8,13 @@ import pytest
 
 import hlotool
 from hlotool.hlo import opcodes
-from hlotool.passes import Fusion, Schedule
 from hlotool.passes.cleanup import to_dataflow
 from hlotool.passes.decompose import DecomposeCollectives
 from hlotool.passes.overdecompose import OverDecompose
 from hlotool.rewrite.manager import run_pass
 from hlotool.tools.analyze.modelling import cost_model
 
-V6E = {"chip": "v6e", "topology": "2x2"}
+V6E = {"chip": "v6e", "topology": "2x2", "collectives": "sparsecore"}
 
 
 @pytest.fixture
@@ -24,9 +23,7 @@ def sample(samples):
 
 
 def run(module, chosen, *, force=True, **machine):
-    context = hlotool.PassContext(
-        lambda: cost_model(module, **V6E | machine), force=force, later_passes=[Fusion(), Schedule()]
-    )
+    context = hlotool.PassContext(lambda: cost_model(module, **V6E | machine), force=force)
     return run_pass(module, chosen, context, to_dataflow)
 
 
@@ -35,7 +32,7 @@ def collectives(module):
 
 
 def step_seconds(module):
-    return hlotool.estimate(hlotool.optimize(module, ["fusion", "schedule"], **V6E), **V6E).step_seconds
+    return hlotool.estimate(module, **V6E).step_seconds
 
 
 @pytest.mark.parametrize(
@@ -142,9 +139,10 @@ def test_picks_a_count_that_pays_and_reports_its_gain(sample):
     [
         ("ffn_tensor_parallel", "small.hlo", {}, "2 chunks would"),
         ("ffn_tensor_parallel", "partitioned.hlo.xz", {"collectives": "blocking"}, "blocking"),
+        ("ffn_tensor_parallel", "partitioned.hlo.xz", {"collectives": None}, "--collectives sparsecore"),
         ("mlp", "partitioned.hlo.xz", {}, "multiply its traffic"),
     ],
-    ids=["latency-bound", "no overlap", "data parallel"],
+    ids=["latency-bound", "no overlap", "no flag", "data parallel"],
 )
 def test_declines_where_it_does_not_pay(name, stage, machine, reason, sample):
     before = sample(name, stage)

@@ -1,0 +1,128 @@
+"""What the passes gain over the predicted compiler with its best flags. Every figure is modelled.
+
+`rings` sets `opt`'s result for a plain sharded matmul beside the hand-written rings of the same shapes.
+`steps` runs the decompositions on the tensor-, expert- and context-parallel steps, and on a served model.
+"""
+
+import argparse
+import json
+import re
+import runpy
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from prediction import cache_partitions
+
+import hlotool
+from hlotool.compiler.partitioning import partitioned
+from hlotool.machine.flag_text import read_flags
+from hlotool.machine.flags import asynchronous_flag, flags_for_collectives, safe_driver
+from hlotool.report.optimization import optimization_text
+from hlotool.units import seconds_text
+
+RINGS = {
+    "book_gather_matmul_v5e": ("v5e", ["book_ring_gather_v5e"]),
+    "nb_matmul_all_reduce_2x4_v6e": ("v6e", ["nb_ring_scatter_two_way_2x4_v6e"]),
+    "js_matmul_all_reduce_v5e": ("v5e", []),
+}
+SERVED = {
+    "prefill, flash kernel": {"batch": 4, "prompt": 2048, "attn": "flash"},
+    "prefill, one sequence": {"batch": 1, "prompt": 2048, "attn": "flash"},
+    "prefill, ragged kernel": {"batch": 4, "prompt": 2048, "attn": "ragged"},
+    "decode, paged kernel": {"batch": 256, "attn": "paged"},
+}
+
+
+def rings(data, only, explain):
+    for name, (chip, by_hand) in RINGS.items():
+        if not re.search(only, name):
+            continue
+        options = {"chip": chip, "topology": "2x4"}
+        plain, *others = (hlotool.load(data / f"programs/{each}.hlo.xz") for each in (name, *by_hand))
+        result = hlotool.run_passes(plain, **options)
+        times = [seconds_text(hlotool.estimate(ring, **options).step_seconds) for ring in others]
+        before, after = map(seconds_text, result.seconds)
+        print(f"{name:<32}{before:>10} ->{after:>10}, by hand {', '.join(times) or '-'}")
+        if explain:
+            print(optimization_text(result))
+
+
+def programs(data):
+    """Each one's name, a function that makes it, and the flags that it was run with."""
+    for case in json.loads((data / "recipes/cases.json").read_text()):
+        if re.search("tensor|expert|context", case["parallelism"]):
+            yield (
+                case["name"],
+                partial(hlotool.load, data / f"recipes/{case['name']}.hlo.xz"),
+                case["xla_flags"],
+            )
+    for name, options in SERVED.items():
+        yield f"8B on v6e 2x4, {name}", partial(served, data, options), []
+
+
+def served(data, options):
+    dump = runpy.run_path(str(data / "faults/trials/serve.py"))["dump"]
+    return hlotool.parse(dump("v6e", "2x4", 8, **options))
+
+
+def best_flags(module, given):
+    """The given flags, or those with every collective asynchronous that safely can be."""
+    plain = hlotool.estimate(module, flags=given)
+    chip, choices = plain.machine.chip, [(plain, read_flags(given))]
+    if driver := safe_driver(chip):
+        flags = read_flags(given) | flags_for_collectives(driver, chip)
+        flags |= read_flags(asynchronous_flag("all-to-all", driver, chip))
+        choices.append((hlotool.estimate(module, flags=flags), flags))
+    return min(estimate.step_seconds for estimate, _ in choices), [flags for _, flags in choices]
+
+
+def exposed(estimate):
+    kinds = Counter()
+    for op in estimate.ops:
+        if (transfer := op.cost.transfer) and transfer.is_network:
+            kinds[f"{transfer.kind} of {transfer.group_size}"] += op.exposed_seconds / estimate.step_seconds
+    return f"{kinds.total():.1%} (" + ", ".join(f"{k} {share:.1%}" for k, share in kinds.most_common(2)) + ")"
+
+
+def steps(data, only, explain):
+    for name, make, given in programs(data):
+        if not re.search(only, name):
+            continue
+        module = partitioned(make())[0]
+        started = time.process_time()
+        before, choices = best_flags(module, given)
+        result = hlotool.run_passes(module, "decompose-collectives,over-decompose", flags=choices[-1])
+        after = min(
+            (hlotool.estimate(each, flags=flags) for each in (result.module, module) for flags in choices),
+            key=lambda estimate: estimate.step_seconds,
+        )
+        print(
+            f"{name:<40}{seconds_text(before):>9} ->{seconds_text(after.step_seconds):>9}"
+            f"{before / after.step_seconds:>6.2f}x  exposed {exposed(after)}"
+            f"{'' if after.fits_hbm else ', does not fit'}, {time.process_time() - started:.0f} s of CPU",
+            flush=True,
+        )
+        if explain:
+            print(optimization_text(result))
+            for op in sorted(after.ops, key=lambda op: -op.exposed_seconds)[:8]:
+                print(f"  exposed {seconds_text(op.exposed_seconds)}: {str(op.instruction)[:160]}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shared", type=Path, metavar="DATA", help="the folder that holds data/")
+    parser.add_argument("table", choices=("rings", "steps"))
+    parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
+    parser.add_argument("--cache", type=Path, metavar="DIR", help="keep partitioned modules here")
+    parser.add_argument("--explain", action="store_true", help="print the passes' report too")
+    arguments = parser.parse_args()
+    if arguments.cache:
+        cache_partitions(arguments.cache)
+    table = rings if arguments.table == "rings" else steps
+    table(arguments.shared / "data", arguments.only, arguments.explain)
+
+
+if __name__ == "__main__":
+    main()
