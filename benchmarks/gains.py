@@ -19,13 +19,19 @@ import hlotool
 from hlotool.compiler.partitioning import partitioned
 from hlotool.machine.flag_text import read_flags
 from hlotool.machine.flags import asynchronous_flag, flags_for_collectives, safe_driver
+from hlotool.passes.choosing import choose_passes
+from hlotool.passes.registry import DEFAULT_PIPELINE
 from hlotool.report.optimization import optimization_text
+from hlotool.tools.opt import Optimization
+from hlotool.tools.opt.trials import Trials
 from hlotool.units import seconds_text
 
+# Each ring's chip, and the plain program that was measured beside it.
 RINGS = {
-    "book_gather_matmul_v5e": ("v5e", ["book_ring_gather_v5e"]),
-    "nb_matmul_all_reduce_2x4_v6e": ("v6e", ["nb_ring_scatter_two_way_2x4_v6e"]),
-    "js_matmul_all_reduce_v5e": ("v5e", []),
+    "book_ring_gather_v5e": ("v5e", "book_gather_matmul_v5e"),
+    "nb_ring_scatter_two_way_2x4_v6e": ("v6e", "nb_matmul_all_reduce_2x4_v6e"),
+    "nb_ring_scatter_two_way_4x2_v6e": ("v6e", None),
+    "nb_ring_scatter_deep_2x4_v6e": ("v6e", None),
 }
 SERVED = {
     "prefill, flash kernel": {"batch": 4, "prompt": 2048, "attn": "flash"},
@@ -35,18 +41,36 @@ SERVED = {
 }
 
 
+def plain_scatter(ring):
+    """The matmul and reduce-scatter that a ring on 8 devices stands for."""
+    (lhs, rhs), result = (each.shape for each in ring.entry.parameters), ring.entry.root.shape
+    size = rhs.dims[1] // result.dims[1]
+    return hlotool.parse(f"""HloModule plain, num_partitions=8
+        sum {{ a = bf16[] parameter(0) b = bf16[] parameter(1) ROOT c = bf16[] add(a, b) }}
+        ENTRY main_spmd {{
+          x = {lhs} parameter(0)
+          w = {rhs} parameter(1)
+          y = bf16[{lhs.dims[0]},{rhs.dims[1]}] dot(x, w),
+            lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+          ROOT z = {result} reduce-scatter(y), dimensions={{1}}, replica_groups=[{8 // size},{size}]<=[8],
+            channel_id=1, use_global_device_ids=true, to_apply=sum
+        }}""")
+
+
 def rings(data, only, explain):
-    for name, (chip, by_hand) in RINGS.items():
+    for name, (chip, measured) in RINGS.items():
         if not re.search(only, name):
             continue
         options = {"chip": chip, "topology": "2x4"}
-        plain, *others = (hlotool.load(data / f"programs/{each}.hlo.xz") for each in (name, *by_hand))
-        result = hlotool.run_passes(plain, **options)
-        times = [seconds_text(hlotool.estimate(ring, **options).step_seconds) for ring in others]
-        before, after = map(seconds_text, result.seconds)
-        print(f"{name:<32}{before:>10} ->{after:>10}, by hand {', '.join(times) or '-'}")
-        if explain:
-            print(optimization_text(result))
+        ring = hlotool.load(data / f"programs/{name}.hlo.xz")
+        print(f"{name}: {seconds_text(hlotool.estimate(ring, **options).step_seconds)}")
+        plain = {"its reduce-scatter": plain_scatter(ring)} if "scatter" in name else {}
+        plain |= {measured: hlotool.load(data / f"programs/{measured}.hlo.xz")} if measured else {}
+        for title, module in plain.items():
+            result = hlotool.run_passes(module, **options)
+            print(f"  {title}: {' -> '.join(map(seconds_text, result.seconds))}")
+            if explain:
+                print(optimization_text(result))
 
 
 def programs(data):
@@ -78,6 +102,14 @@ def best_flags(module, given):
     return min(estimate.step_seconds for estimate, _ in choices), [flags for _, flags in choices]
 
 
+def decomposed(module, **options):
+    """The default pipeline, without the passes that XLA redoes."""
+    trials = Trials(module, False, options)
+    pipeline = trials.in_best_order(choose_passes(DEFAULT_PIPELINE))
+    outcome = trials.run([chosen for chosen in pipeline if not chosen.redone_by_xla], reuse=True)
+    return Optimization(outcome.module, outcome.reports)
+
+
 def exposed(estimate):
     kinds = Counter()
     for op in estimate.ops:
@@ -93,7 +125,7 @@ def steps(data, only, explain):
         module = partitioned(make())[0]
         started = time.process_time()
         before, choices = best_flags(module, given)
-        result = hlotool.run_passes(module, "decompose-collectives,over-decompose", flags=choices[-1])
+        result = decomposed(module, flags=choices[-1])
         after = min(
             (hlotool.estimate(each, flags=flags) for each in (result.module, module) for flags in choices),
             key=lambda estimate: estimate.step_seconds,

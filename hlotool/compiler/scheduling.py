@@ -18,6 +18,7 @@ from hlotool.passes.schedule.policy import Policy
 from hlotool.passes.schedule.scheduler import Scheduler
 from hlotool.passes.schedule.search import Allowance, Candidate
 from hlotool.rewrite.base import PassContext
+from hlotool.rewrite.copies import EXCERPT
 
 
 def run(module: Module, context: PassContext) -> list[str]:
@@ -27,7 +28,10 @@ def run(module: Module, context: PassContext) -> list[str]:
     policy = _XlaPolicy(context)
     choose_forms(module, policy, context)
     scheduler = _RematerializingScheduler(module, context, policy, buffers_assigned=False)
-    scheduler.run(scheduler.default_limit(), pipeline=False)
+    limit = scheduler.default_limit()
+    # A loop's body by itself has its state twice, and in HBM even where the whole step keeps it on the host.
+    state = sum(value.shape.size_bytes for value in (*module.entry.parameters, module.entry.root))
+    scheduler.run(limit + state if EXCERPT in module.hints and state > limit else limit, pipeline=False)
     module.is_scheduled = True
     return scheduler.assumed
 

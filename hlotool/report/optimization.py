@@ -23,7 +23,7 @@ def optimization_text(optimization: Optimization, *, full: bool = False) -> str:
     if optimization.seconds:
         lines.append(f"Modelled step on {optimization.machine}: {_change(*optimization.seconds)}")
     if (written := optimization.seconds_as_written) and written != optimization.seconds:
-        lines.append(f"As written, which a TPU wouldn't run: {_change(*written)}")
+        lines.append(f"As written, from input to output: {_change(*written)}")
     lines += [f"note: {note}" for note in optimization.notes]
     remarks = [remarks for report in optimization.passes for remarks in (report.changes, report.refusals)]
     if not full and any(len(_by_kind(each)[:_MOST_KINDS]) < len(each) for each in remarks):

@@ -249,3 +249,25 @@ def test_what_xla_does_anyway_gains_only_as_written(before, samples):
     result = hlotool.run_passes(module, [*before, f"{samples}/kit_passes.py:combine_all_reduces"], chip="v5e")
     assert result.passes[-1].seconds[1] < 0.5 * result.passes[-1].seconds[0]
     assert result.seconds[1] == pytest.approx(result.seconds[0])
+
+
+@pytest.mark.parametrize("name", ["ffn_sequence_parallel", "ffn_tensor_parallel"])
+def test_the_default_pipeline_is_as_good_as_either_decomposition(name, samples):
+    module = hlotool.load(samples / f"dumps/{name}.partitioned.hlo.xz")
+    options = {"chip": "v6e", "collectives": "sparsecore"}
+    before, after = hlotool.run_passes(module, **options).seconds
+    for alone in ("decompose-collectives", "over-decompose"):
+        assert after <= hlotool.run_passes(module, alone, **options).seconds[1] < before
+
+
+def test_the_default_pipeline_drops_a_pass_that_outgrows_hbm(monkeypatch):
+    def hoard(self, module, context):
+        b, root = hlotool.Builder(module.entry), module.entry.root
+        vast = b.op("iota", shape=hlotool.Shape.parse("f32[131072,131072]"), iota_dimension=0)
+        module.entry.root = b.element(b.op("opt-barrier", b.op("tuple", root, vast)), 0)
+
+    monkeypatch.setattr("hlotool.passes.overdecompose.OverDecompose.run", hoard)
+    monkeypatch.setattr("hlotool.tools.opt.trials.Trials.seconds", lambda *_, **__: 1.0)
+    result = hlotool.run_passes(module_of(PROGRAM), chip="v6e")
+    assert not result.module.find("iota")
+    assert "no longer fit" in result.notes[0]

@@ -155,6 +155,16 @@ def test_a_pass_is_credited_only_with_its_own_gain(load):
     assert str(module) == before
 
 
+def test_only_passes_that_reach_a_tpu_are_ranked(load):
+    module = load("ffn_tensor_parallel.partitioned")
+    found = rows(hlotool.whatif(module, chip="v6e", axes="passes"))
+    assert (found["schedule"].change, found["schedule"].ranked) == (0, False)
+    assert found["schedule"].change_as_written is not None
+    chunks = hlotool.run_passes(module, "over-decompose", chip="v6e", collectives="sparsecore")
+    assert found["over-decompose"].step_seconds == chunks.seconds[1] < chunks.seconds[0]
+    assert found["over-decompose"].notes == ("with sparsecore collectives",)
+
+
 def test_tiles_for_a_matmul_divide_it_and_fit():
     (advice,) = hlotool.whatif(matmul(), chip="v6e", axes="tiles").tiles
     m, k, n = advice.suggested.values()

@@ -39,11 +39,14 @@ class ChunkChooser:
     def best(self) -> ChunkChoice:
         """Doubles the count while that gains more: too many chunks lose to latency and re-read weights."""
         best = halves = self.attempt(2)
-        excerpt = Dataflow(self._rehearsal.excerpt) if self._rehearsal.excerpt and best.pays else None
-        while best.pays and best.chunks < _MOST_CHUNKS:
+        # Halves leave half of the first and the last transfer exposed, so quarters may pay where they tie.
+        if halves.gain_seconds is None or halves.gain_seconds < -LEAST_GAIN * self._whole_seconds:
+            return halves
+        excerpt = Dataflow(self._rehearsal.excerpt) if self._rehearsal.excerpt else None
+        while best.chunks < _MOST_CHUNKS:
             finer = self.attempt(best.chunks * 2, excerpt)
             if not self._beats(finer, best):
-                if best is halves and self._beats(between := self.attempt(3, excerpt), best):
+                if best is halves and best.pays and self._beats(between := self.attempt(3, excerpt), best):
                     best = between
                 break
             best = finer

@@ -20,6 +20,10 @@ RULES: dict[str, Rule] = {}
 IDENTITIES = {"add": 0, "multiply": 1, "xor": 0, "maximum": None, "minimum": None, "and": None, "or": None}
 """The reducers whose partial results can be combined. None: using the initial value twice is harmless."""
 
+_WHOLE = {
+    "custom-call": "a kernel or other custom-call is built for its shapes, so only its source can split it",
+    "ragged-all-to-all": "which rows a ragged-all-to-all sends is only known at run time",
+}
 _MAY_GIVE_TUPLES = frozenset({"reduce", "reduce-window", "sort", "topk"}) | opcodes.COLLECTIVE
 
 
@@ -37,7 +41,7 @@ def chunking_for(op: Instruction, position: int, split: Split) -> Chunking | str
     """How `op` runs in chunks if its operand at `position` (or its RESULT) is split so, or why it can't."""
     rule = RULES.get(op.opcode)
     if rule is None:
-        return f"there is no rule for splitting a {op.opcode}"
+        return _WHOLE.get(op.opcode, f"there is no rule for splitting a {op.opcode}")
     if op.shape.is_tuple and not gives_like_arrays(op):
         return "its results have different shapes"
     for value in (op, *op.operands):

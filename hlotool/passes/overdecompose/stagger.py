@@ -8,6 +8,9 @@ So each one's operand passes through a barrier together with the result of the o
 
 Only transfers wait, and they would queue for the same links anyway. The work that makes `x1`
 still overlaps `r0`, and the users of `r0` read it directly, so they overlap `r1`.
+
+All-gathers are left free. The TPU compiler merges none (see `compiler.combining`), and a chain would pull
+those that a backward pass needs late ahead of all its work.
 """
 
 from __future__ import annotations
@@ -35,7 +38,8 @@ def stagger(computation: Computation, chunk_of: Mapping[Instruction, int]) -> No
         collective.set_operands(
             _held_until(collective, latest[kind]) if kind in latest else collective.operands
         )
-        latest[kind] = collective
+        if collective.opcode != "all-gather":
+            latest[kind] = collective
 
 
 def _held_until(collective: Instruction, previous: Instruction) -> list[Instruction]:

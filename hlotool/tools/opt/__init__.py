@@ -20,6 +20,7 @@ from hlotool.rewrite.manager import PassReport
 from hlotool.tools.analyze.machine import machine_for
 from hlotool.tools.analyze.predicted import record_machine
 from hlotool.tools.opt.trials import Outcome, Trials
+from hlotool.units import seconds_text
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,11 @@ def _optimize(
     trials = Trials(start, force, options)
     if options:
         trials.cost.machine  # noqa: B018 - a bad option is the user's fault, not that of the first pass to ask
-    outcome = trials.run(pipeline, None if dump_to is None else Path(dump_to))
-    if passes is None and not force:
+    is_ours = passes is None and not force
+    pipeline = trials.in_best_order(pipeline) if is_ours else pipeline
+    folder = None if dump_to is None else Path(dump_to)
+    outcome = trials.run(pipeline, folder, reuse=is_ours and not folder)
+    if is_ours:
         outcome, note = _never_worse(trials, pipeline, outcome)
         notes += note
     result = given if outcome.module is start else outcome.module
@@ -124,17 +128,21 @@ def keep_machine(result: Module, source: Module, **options: Unpack[ModelOptions]
 
 def _never_worse(trials: Trials, pipeline: tuple[Pass, ...], whole: Outcome) -> tuple[Outcome, list[str]]:
     """Each pass judges its own rewrites, but only an estimate of the result shows how they add up."""
-    best, bar = whole, trials.seconds(trials.start)
-    if trials.once_compiled(whole) > trials.baseline(whole):
+    best, notes = whole, []
+    if fault := _fault(trials, whole.kept_by_xla.module, trials.baseline(whole)):
         best = trials.run([chosen for chosen in pipeline if chosen.redone_by_xla], reuse=True)
-    # Our fusions and order stay only if they are as good as those that the compiler would choose.
-    if trials.seconds(best.module) > trials.once_compiled(best):
+        notes.append(f"With the decompositions, {fault}.")
+    if fault := _fault(trials, best.module, trials.once_compiled(best)):
         best = best.first(sum(not report.redone_by_xla for report in best.reports))
-    if best is whole:
-        return best, []
+        notes.append(f"With hlotool's fusions and order in place of the compiler's, {fault}.")
     kept = ", ".join(report.name for report in best.reports if report.changed)
-    seconds = max(trials.seconds(whole.module), trials.once_compiled(whole))
-    return best, [
-        f"The whole default pipeline was modelled at {seconds:.4g} s a step, and the input at "
-        f"{bar:.4g} s. " + (f"Only {kept} ran." if kept else "The module is left as it was.")
-    ]
+    notes.append(f"Only {kept} ran." if kept else "The module is left as it was.")
+    return best, [] if best is whole else [" ".join(notes)]
+
+
+def _fault(trials: Trials, module: Module, bar: float) -> str | None:
+    if (seconds := trials.seconds(module)) > bar:
+        return (
+            f"the step was modelled at {seconds_text(seconds)}, which is {seconds_text(seconds - bar)} longer"
+        )
+    return "the step would no longer fit in HBM" if trials.outgrows_hbm(module) else None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hlotool.compiler import estimate_once_compiled
 from hlotool.compiler.context import PassContext
+from hlotool.costmodel.estimate import Estimate
 from hlotool.costmodel.model import CostModel
 from hlotool.costmodel.remembering import RememberingModel
 from hlotool.hlo import HloError, Module
@@ -47,7 +48,7 @@ class Trials:
     def __init__(self, start: Module, force: bool, options: ModelOptions) -> None:
         self.start, self._force, self._options = start, force, options
         self._steps: list[tuple[Module, Pass, tuple[Module, PassReport]]] = []
-        self._seconds: dict[tuple[Module, bool], float] = {}
+        self._estimates: dict[tuple[Module, bool], Estimate] = {}
         self._taken_apart: dict[Module, Module] = {}
 
     @cached_property
@@ -73,6 +74,16 @@ class Trials:
             outcome = Outcome((*outcome.modules, step[0]), (*outcome.reports, step[1]))
         return outcome
 
+    def in_best_order(self, pipeline: Sequence[Pass]) -> tuple[Pass, ...]:
+        """Of the two decompositions that lead it, the first takes the collectives that suit both."""
+        first, second, *rest = pipeline
+        alone = self.run([first], reuse=True).module
+        if alone is not self.start:
+            other = self.run([second], reuse=True).module
+            if other is not self.start and self.seconds(other) < self.seconds(alone):
+                return second, first, *rest
+        return tuple(pipeline)
+
     def _keep_machine(self, result: Module) -> None:
         """A rewrite may remove the replica groups or the configs that the machine was read from."""
         before, after = self.cost.machine, machine_for(result, self._options)[0]
@@ -81,17 +92,24 @@ class Trials:
         if after.vmem_limit != before.vmem_limit:
             result.hints["vmem_limit"] = f"{before.vmem_limit >> 10}KiB"
 
-    def seconds(self, module: Module, *, as_is: bool = False) -> float:
+    def estimate(self, module: Module, *, as_is: bool = False) -> Estimate:
         key = module, as_is
-        if key not in self._seconds:
+        if key not in self._estimates:
             # One model for all, where they are for one machine: it remembers routes, tiles and kernels.
             is_alike = (
                 not self.start.is_scheduled
                 and machine_for(module, self._options)[0].mesh == self.cost.machine.mesh
             )
             cost = self.cost if is_alike else cost_model(module, **self._options)
-            self._seconds[key] = estimate_once_compiled(module, cost, as_is=as_is).step_seconds
-        return self._seconds[key]
+            self._estimates[key] = estimate_once_compiled(module, cost, as_is=as_is)
+        return self._estimates[key]
+
+    def seconds(self, module: Module, *, as_is: bool = False) -> float:
+        return self.estimate(module, as_is=as_is).step_seconds
+
+    def outgrows_hbm(self, module: Module) -> bool:
+        is_new = module is not self.start
+        return is_new and not self.estimate(module).fits_hbm and self.estimate(self.start).fits_hbm
 
     def once_compiled(self, outcome: Outcome) -> float:
         """The step that a TPU would run: our fusions and our order are lost on the way there."""

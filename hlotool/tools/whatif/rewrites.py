@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from hlotool.hlo import HloError
 from hlotool.hlo.late_binding import with_operands_bound
+from hlotool.machine.flags import safe_driver
+from hlotool.machine.machine import Machine
 from hlotool.passes.choosing import choose_passes
 from hlotool.passes.registry import DEFAULT_PIPELINE
 from hlotool.rewrite.base import Pass
@@ -30,9 +32,19 @@ def passes(study: Study) -> Iterator[Alternative]:
         first = ["fusion(like_xla=true)"] if chosen.name == "schedule" and not study.is_compiled else []
         row = _row(study, trials, chosen.name, choose_passes([*first, chosen]))
         gaining += not row.refused and not chosen.redone_by_xla
+        if row.refused and chosen.name == "over-decompose" and (driver := _driver_to_ask_for(study.machine)):
+            overlapping = Trials(trials.start, False, study.options | {"collectives": driver})
+            row = _row(study, overlapping, chosen.name, [chosen])
+            row = row if row.refused else replace(row, notes=(f"with {driver} collectives",))
         yield row
     if gaining > 1:  # or together they would gain no more
-        yield _row(study, trials, _ALL, [chosen for chosen in pipeline if not chosen.redone_by_xla])
+        yield _row(study, trials, _ALL, [p for p in trials.in_best_order(pipeline) if not p.redone_by_xla])
+
+
+def _driver_to_ask_for(machine: Machine) -> str | None:
+    """Chunks hide no sum that blocks, so `hlotool.jit` sets the flags that let it overlap."""
+    blocks = machine.collectives == "as-compiled" and not machine.overlaps("all-reduce")
+    return safe_driver(machine.chip) if blocks else None
 
 
 def _row(study: Study, trials: Trials, title: str, pipeline: list[Pass]) -> Alternative:
@@ -42,7 +54,7 @@ def _row(study: Study, trials: Trials, title: str, pipeline: list[Pass]) -> Alte
         outcome = trials.run(pipeline, reuse=True)
         if not outcome.reports[-1].changed and not outcome.kept_by_xla.reports:
             return refusal("passes", title, "finds nothing that pays")
-        result = study.estimate(outcome.module)
+        result = trials.estimate(outcome.module)
         control = trials.baseline(outcome)
     except HloError as error:
         return refusal("passes", title, error.message)

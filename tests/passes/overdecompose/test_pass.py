@@ -162,3 +162,18 @@ def test_no_two_chunks_slice_one_array_which_xla_would_fuse_into_one_loop(sample
     after, _ = run(sample("ffn_tensor_parallel"), OverDecompose(chunks=4))
     sources = [each.operands[0] for each in after.find("slice")]
     assert len(set(sources)) == len(sources) >= 4
+
+
+def test_gathers_alone_are_split_without_a_chain(assert_same_results):
+    before = hlotool.parse("""HloModule m, num_partitions=2
+        ENTRY e {
+          x = f32[8,4] parameter(0)
+          w = f32[8,4] parameter(1)
+          g = f32[8,8] all-gather(x), dimensions={1}, replica_groups={{0,1}}, channel_id=1,
+            use_global_device_ids=true
+          ROOT y = f32[8,4] dot(g, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        }""")
+    after, _ = run(before, OverDecompose(chunks=2), topology=None)
+    first, second = after.find("all-gather")
+    assert not second.depends_on(first)
+    assert_same_results(before, after)
