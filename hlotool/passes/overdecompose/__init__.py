@@ -63,9 +63,8 @@ class OverDecompose(Pass):
                 rewrite(flow, chunkings, choice.chunks)
 
     def _choose(self, flow: Dataflow, context: PassContext) -> ChunkChoice:
-        if self.chunks is None:
-            return ChunkChooser(flow, context).best()
-        if context.force:
+        if self.chunks and context.force:
             regions = find_regions(flow, self.chunks)
             return ChunkChoice(self.chunks, found=regions, regions=regions)
-        return ChunkChooser(flow, context).attempt(self.chunks)
+        chooser = ChunkChooser(flow, context)
+        return chooser.within_the_step(chooser.attempt(self.chunks) if self.chunks else chooser.best())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 from hlotool.hlo import Computation, Instruction, opcodes
@@ -40,7 +40,7 @@ class ChunkChooser:
         """Doubles the count while that gains more: too many chunks lose to latency and re-read weights."""
         best = halves = self.attempt(2)
         # Halves leave half of the first and the last transfer exposed, so quarters may pay where they tie.
-        if halves.gain_seconds is None or halves.gain_seconds < -LEAST_GAIN * self._whole_seconds:
+        if not self._at_least_ties(halves):
             return halves
         excerpt = Dataflow(self._rehearsal.excerpt) if self._rehearsal.excerpt else None
         while best.chunks < _MOST_CHUNKS:
@@ -67,6 +67,26 @@ class ChunkChooser:
             return ChunkChoice(chunks, found, regions, pays=False)
         gain = self._whole_seconds - self._rehearsal.seconds(partial(_split, flow, regions, chunks))
         return ChunkChoice(chunks, found, regions, gain, pays=gain > LEAST_GAIN * self._whole_seconds)
+
+    def within_the_step(self, choice: ChunkChoice) -> ChunkChoice:
+        """Breaks a tie. By itself a loop's body has memory to spare, with which whole transfers hide too."""
+        body = self._flow.computation
+        entry = body.module.entry
+        loop = next((loop for loop in entry.find("while") if loop.callee("body") is body), None)
+        if loop is None or choice.pays or not self._at_least_ties(choice):
+            return choice
+
+        def split(scratch: Computation) -> None:
+            for twin in scratch.module.computations:
+                if twin.name == body.name:
+                    _split(self._flow, choice.regions, choice.chunks, twin)
+
+        step, trips = self._context.rehearsal(entry), self._context.cost.trip_counts(body.module)(loop)
+        gain = (step.seconds() - step.seconds(split)) / (trips or 1)
+        return replace(choice, gain_seconds=gain, pays=gain > LEAST_GAIN * self._whole_seconds)
+
+    def _at_least_ties(self, choice: ChunkChoice) -> bool:
+        return choice.gain_seconds is not None and choice.gain_seconds > -LEAST_GAIN * self._whole_seconds
 
     def _beats(self, finer: ChunkChoice, best: ChunkChoice) -> bool:
         return (finer.gain_seconds or 0.0) - (best.gain_seconds or 0.0) > LEAST_GAIN * self._whole_seconds

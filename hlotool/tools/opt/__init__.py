@@ -22,6 +22,8 @@ from hlotool.tools.analyze.predicted import record_machine
 from hlotool.tools.opt.trials import Outcome, Trials
 from hlotool.units import seconds_text
 
+_AS_GOOD = 1.005  # how much slower than the compiler's our own fusions and order may be
+
 
 @dataclass(frozen=True)
 class Optimization:
@@ -132,7 +134,8 @@ def _never_worse(trials: Trials, pipeline: tuple[Pass, ...], whole: Outcome) -> 
     if fault := _fault(trials, whole.kept_by_xla.module, trials.baseline(whole)):
         best = trials.run([chosen for chosen in pipeline if chosen.redone_by_xla], reuse=True)
         notes.append(f"With the decompositions, {fault}.")
-    if fault := _fault(trials, best.module, trials.once_compiled(best)):
+    bar = min(trials.seconds(trials.start), trials.once_compiled(best) * _AS_GOOD)
+    if fault := _fault(trials, best.module, bar):
         best = best.first(sum(not report.redone_by_xla for report in best.reports))
         notes.append(f"With hlotool's fusions and order in place of the compiler's, {fault}.")
     kept = ", ".join(report.name for report in best.reports if report.changed)
@@ -142,7 +145,5 @@ def _never_worse(trials: Trials, pipeline: tuple[Pass, ...], whole: Outcome) -> 
 
 def _fault(trials: Trials, module: Module, bar: float) -> str | None:
     if (seconds := trials.seconds(module)) > bar:
-        return (
-            f"the step was modelled at {seconds_text(seconds)}, which is {seconds_text(seconds - bar)} longer"
-        )
+        return f"the step was modelled as slower, at {seconds_text(seconds)}"
     return "the step would no longer fit in HBM" if trials.outgrows_hbm(module) else None
