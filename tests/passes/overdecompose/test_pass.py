@@ -177,3 +177,45 @@ def test_gathers_alone_are_split_without_a_chain(assert_same_results):
     first, second = after.find("all-gather")
     assert not second.depends_on(first)
     assert_same_results(before, after)
+
+
+@pytest.mark.parametrize("body_alone", [1e-3, None], ids=["a tie", "as it is"])
+def test_a_tie_in_a_loop_s_body_is_broken_in_the_whole_step(body_alone, monkeypatch):
+    array, matmul = "bf16[8192,4096]", "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+    state = f"(s32[], {array}, bf16[4096,4096])"
+    module = hlotool.parse(f"""HloModule m, replica_count=4
+        sum {{ a = bf16[] parameter(0) b = bf16[] parameter(1) ROOT c = bf16[] add(a, b) }}
+        more {{
+          s = {state} parameter(0)
+          i = s32[] get-tuple-element(s), index=0
+          n = s32[] constant(8)
+          ROOT less = pred[] compare(i, n), direction=LT
+        }}
+        layer {{
+          s = {state} parameter(0)
+          i = s32[] get-tuple-element(s), index=0
+          x = {array} get-tuple-element(s), index=1
+          w = bf16[4096,4096] get-tuple-element(s), index=2
+          y = {array} dot(x, w), {matmul}
+          r = {array} all-reduce(y), replica_groups={{{{0,1,2,3}}}}, to_apply=sum
+          z = {array} dot(r, w), {matmul}
+          one = s32[] constant(1)
+          j = s32[] add(i, one)
+          ROOT t = {state} tuple(j, z, w)
+        }}
+        ENTRY e {{
+          x = {array} parameter(0)
+          w = bf16[4096,4096] parameter(1)
+          zero = s32[] constant(0)
+          s = {state} tuple(zero, x, w)
+          ROOT loop = {state} while(s), condition=more, body=layer
+        }}""")
+    seconds = hlotool.PassContext.seconds_once_compiled
+    monkeypatch.setattr(
+        hlotool.PassContext,
+        "seconds_once_compiled",
+        lambda self, part: body_alone if body_alone and not part.find("while") else seconds(self, part),
+    )
+    after, report = run(module, OverDecompose(chunks=2), force=False)
+    (change,) = report.changes
+    assert 8 * change.gain_seconds == pytest.approx(step_seconds(module) - step_seconds(after), rel=0.15)
