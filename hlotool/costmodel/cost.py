@@ -63,6 +63,8 @@ class OpCost:
     is_kernel: bool = False
     imbalance: float = 1.0
     """A kernel's FLOPs on the busiest device, which is the one timed, over the mean."""
+    unmasked: float = 1.0
+    """The share of an attention kernel's FLOPs that are for scores which its mask keeps."""
 
     transfer: Transfer | None = None
     phase: str = ""

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from hlotool.analysis.scopes import Scopes
 from hlotool.costmodel import confidence
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.memory import MemoryProfile, peak_memory
+from hlotool.costmodel.model_flops import model_flops
 from hlotool.costmodel.timeline import Timeline
 from hlotool.hlo import Instruction, Module
 from hlotool.hlo.sources import SourceLocation, source_location
@@ -114,7 +116,23 @@ class Estimate:
     @property
     def utilisation(self) -> float:
         """Executed matmul FLOPs over the published bf16 peak. FP8 and int8 can take it above 1."""
-        return self.matmul_flops / (self.step_seconds * self.machine.peak_flops) if self.step_seconds else 0.0
+        return self._share_of_peak(self.matmul_flops)
+
+    @cached_property
+    def model_flops(self) -> int:
+        return model_flops(self.ops, self.scopes)
+
+    @property
+    def mfu(self) -> float:
+        """As `utilisation`, but of the FLOPs that the model needs: recomputation earns nothing."""
+        return self._share_of_peak(self.model_flops)
+
+    def _share_of_peak(self, flops: int) -> float:
+        return flops / (self.step_seconds * self.machine.peak_flops) if self.step_seconds else 0.0
+
+    @cached_property
+    def scopes(self) -> Scopes:
+        return Scopes(self.module)
 
     @cached_property
     def exposed_collective_seconds(self) -> float:
@@ -181,6 +199,8 @@ class Estimate:
             "matmul_flops": self.matmul_flops,
             "vector_flops": self.vector_flops,
             "utilisation": self.utilisation,
+            "model_flops": self.model_flops,
+            "mfu": self.mfu,
             "hbm_bytes": self.hbm_bytes,
             "peak_hbm_bytes": self.peak_hbm_bytes,
             "peak_hbm_bytes_range": list(self.peak_hbm_bytes_range),

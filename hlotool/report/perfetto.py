@@ -15,7 +15,6 @@ from hlotool.hlo import Instruction
 from hlotool.hlo.sources import source_location
 from hlotool.report.text import LANE_TITLES, RESOURCE_TITLES, printable
 from hlotool.tools.analyze.breakdowns.drawing import Bar, Nest, Sheet, sheets
-from hlotool.tools.analyze.breakdowns.scopes import scopes_of
 
 SCHEMA = 1
 _TRIPS_SHOWN = 4
@@ -42,7 +41,7 @@ def estimate_trace(estimate: Estimate) -> str:
 class _Trace:
     def __init__(self, estimate: Estimate) -> None:
         self._estimate = estimate
-        self._scopes = scopes_of(estimate)
+        self._scopes = estimate.scopes
         self._tracks: dict[tuple[str, int], list[tuple[float, float, dict[str, Any]]]] = defaultdict(list)
         self._hbm: list[tuple[float, int]] = []
         self._origins: dict[Instruction, dict[str, Any]] = {}

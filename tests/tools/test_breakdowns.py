@@ -3,15 +3,15 @@ import itertools
 import pytest
 
 import hlotool
+from hlotool.analysis.origins import Origins
+from hlotool.analysis.scopes import Scopes, scope_path
 from hlotool.report.terminal import estimate_text
 from hlotool.tools.analyze.breakdowns import totals
 from hlotool.tools.analyze.breakdowns.buffers import placed_buffers
 from hlotool.tools.analyze.breakdowns.drawing import sheets
 from hlotool.tools.analyze.breakdowns.lines import Line, by_line, read_sources
 from hlotool.tools.analyze.breakdowns.model_parts import by_part
-from hlotool.tools.analyze.breakdowns.origins import Origins
 from hlotool.tools.analyze.breakdowns.roofline import roofline
-from hlotool.tools.analyze.breakdowns.scopes import Scopes, scope_path
 from tests.fixtures.steps import (
     MATMUL_FLOPS,
     at,

@@ -13,7 +13,7 @@ from hlotool.costmodel.kernels.counting import UncountableError, run
 from hlotool.costmodel.kernels.fallback import declared_work, kernel_config, opaque_work
 from hlotool.costmodel.kernels.grouped import grouped_inputs, recognise_grouped, routed_rows
 from hlotool.costmodel.kernels.paged import paged_inputs, recognise_paged
-from hlotool.costmodel.kernels.splash import attention_inputs
+from hlotool.costmodel.kernels.splash import attention_blocks, attention_inputs
 from hlotool.costmodel.kernels.totals import total, vmem_bytes
 from hlotool.costmodel.kernels.work import KERNEL_TARGET, KernelWork
 from hlotool.hlo import HloError, Instruction, Module
@@ -166,7 +166,10 @@ def _count(call: Call, peers: Iterable[Call], options: KernelOptions) -> KernelW
             or paged_inputs(call, options.values.get("lengths"))
             or plain_inputs(call)
         )
-        return total(call, inputs, run(call.kernel, inputs.grid, call.inputs, inputs.tables))
+        work = total(call, inputs, run(call.kernel, inputs.grid, call.inputs, inputs.tables))
+        if attention := attention_blocks(call, peers, options.attention_window):
+            work = replace(work, unmasked=attention[0].unmasked(attention[1]))
+        return work
     except UncountableError as error:
         return f"the kernel's work can't be counted: {error}"
 

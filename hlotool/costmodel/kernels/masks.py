@@ -68,6 +68,15 @@ class Blocking:
                 kinds[row, column] = WHOLE if whole else PARTIAL
         return kinds
 
+    def unmasked(self, mask: Mask) -> float:
+        """Of the scores in the blocks that aren't skipped, the share that the mask keeps."""
+        kept = 0
+        for row in range(self.rows):
+            for query in range(self.first_query(row), self.first_query(row) + self.query_block):
+                first, last = mask.keys(query, self.keys)
+                kept += max(min(last, self.keys - 1) - max(first, 0) + 1, 0)
+        return kept / (len(self.blocks(mask)) * self.query_block * self.key_block) if kept else 1.0
+
     def pattern(self, row: int, column: int) -> int:
         """Partial blocks look the same when they are equally far from the diagonal."""
         return self.first_query(row) - column * self.key_block

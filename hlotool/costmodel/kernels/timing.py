@@ -89,6 +89,7 @@ class KernelTiming:
             hbm_seconds=loads["hbm"],
             is_kernel=True,
             imbalance=work.imbalance,
+            unmasked=work.unmasked,
             assumptions=work.assumptions,
             unmodelled=work.unmodelled,
         )

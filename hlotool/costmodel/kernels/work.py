@@ -46,3 +46,4 @@ class KernelWork:
     stalls: float = 0  # its waits for a DMA that it has only just started
     stalled_bytes: float = 0
     imbalance: float = 1.0  # this device's FLOPs over the mean of all
+    unmasked: float = 1.0  # the share of `matmul_flops` that an attention mask keeps

@@ -24,7 +24,6 @@ from hlotool.tools.analyze.breakdowns.drawing import Sheet, sheets
 from hlotool.tools.analyze.breakdowns.lines import Line, by_line, read_sources
 from hlotool.tools.analyze.breakdowns.model_parts import UNNAMED, by_part
 from hlotool.tools.analyze.breakdowns.roofline import roofline
-from hlotool.tools.analyze.breakdowns.scopes import scopes_of
 from hlotool.tools.diff.identity import families
 from hlotool.tools.findings import Finding
 
@@ -34,7 +33,7 @@ _Json = dict[str, Any]
 
 
 def page_data(estimate: Estimate, findings: Sequence[Finding], source_folders: Sequence[Path]) -> _Json:
-    scopes = scopes_of(estimate)
+    scopes = estimate.scopes
     ops, buffers = totals.placed_ops(estimate), placed_buffers(estimate, scopes.origins)
     lines = by_line(ops, (placed for alike in buffers for placed in alike))
     page, kinds = _Page(estimate, list(lines)), families(ops)
@@ -92,7 +91,7 @@ def summary(estimate: Estimate) -> _Json:
 
 class _Page:
     def __init__(self, estimate: Estimate, lines: list[tuple[str, int]]) -> None:
-        self._estimate, self._origins = estimate, scopes_of(estimate).origins
+        self._estimate, self._origins = estimate, estimate.scopes.origins
         scheduled = (i for c in estimate.module.control_computations() for i in c.instructions)
         self._nodes = {instruction: index for index, instruction in enumerate(scheduled)}
         self._named = {instruction.name: index for instruction, index in self._nodes.items()}

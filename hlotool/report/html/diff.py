@@ -7,7 +7,6 @@ from hlotool.report.html.data import summary
 from hlotool.report.html.document import document
 from hlotool.report.text import PHASE_TITLES, RESOURCE_TITLES
 from hlotool.tools.analyze.breakdowns.model_parts import by_part
-from hlotool.tools.analyze.breakdowns.scopes import scopes_of
 from hlotool.tools.analyze.breakdowns.totals import by_phase, placed_ops
 from hlotool.tools.diff import Diff
 
@@ -20,7 +19,7 @@ def diff_html(diff: Diff) -> str:
 
 
 def _side(estimate: Estimate) -> dict[str, object]:
-    scopes = scopes_of(estimate)
+    scopes = estimate.scopes
     ops = placed_ops(estimate)
     return summary(estimate) | {
         "phases": {PHASE_TITLES[total.label]: total.seconds for total in by_phase(ops)},

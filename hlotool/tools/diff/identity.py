@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from hlotool.analysis.scopes import Scope, scope_path
 from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.hlo import Instruction, Shape, opcodes
 from hlotool.hlo.sources import SourceLocation, op_name, source_location
-from hlotool.tools.analyze.breakdowns.scopes import Scope, scope_path
 from hlotool.tools.analyze.breakdowns.totals import PlacedOp, placed_ops
 from hlotool.tools.diff.fingerprints import Fingerprints
 

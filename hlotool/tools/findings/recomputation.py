@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from hlotool.analysis.scopes import COMPILER_CLONE, repeats_among
 from hlotool.analysis.values import Value
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.layouts import stored_bytes
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.sources import source_location
-from hlotool.tools.analyze.breakdowns.scopes import COMPILER_CLONE
 from hlotool.tools.findings.step import LEAST_SHARE, Flaw, Step, lasting, scaled
 from hlotool.units import brief_bytes
 
@@ -131,15 +130,5 @@ def by_the_compiler(step: Step) -> Iterator[Flaw]:
 
 
 def _clones(step: Step) -> list[OpEstimate]:
-    """XLA clones an op when the program wouldn't fit otherwise. A clone that stands alone has only moved."""
-    named = [op for op in step.ops if COMPILER_CLONE.search(op.name)]
-    if not named:
-        return []
-    copies = Counter(COMPILER_CLONE.split(op.name)[0] for op in step.estimate.ops)
-    clones = []
-    for op in named:
-        original = COMPILER_CLONE.split(op.name)[0]
-        if copies[original] > 1:
-            copies[original] -= 1
-            clones.append(op)
-    return clones
+    repeats = set(repeats_among([op.instruction for op in step.estimate.ops]))
+    return [op for op in step.ops if op.instruction in repeats]

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from hlotool.analysis.aliasing import Path
+from hlotool.analysis.scopes import Scopes
 from hlotool.analysis.values import ValueFlow
 from hlotool.costmodel.cost import OpCost, Transfer
 from hlotool.costmodel.estimate import Estimate, OpEstimate
@@ -16,7 +17,6 @@ from hlotool.costmodel.region import Node, region_of
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.costmodel.work import Work
 from hlotool.hlo import Instruction
-from hlotool.tools.analyze.breakdowns.scopes import Scopes, scopes_of
 from hlotool.tools.analyze.matmuls import is_matmul, work_of
 from hlotool.tools.analyze.request import REQUESTS
 
@@ -110,7 +110,7 @@ class Step:
     @property
     def scopes(self) -> Scopes:
         """Each op's scope, phase and source, as every report gives them."""
-        return scopes_of(self.estimate)
+        return self.estimate.scopes
 
     @cached_property
     def matmuls(self) -> list[tuple[Work, list[OpEstimate]]]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from hlotool.analysis.aliasing import arrays_of
+from hlotool.analysis.origins import Origins
+from hlotool.analysis.scopes import Scope, scope_path
 from hlotool.analysis.values import Value
 from hlotool.costmodel.estimate import Estimate
 from hlotool.costmodel.memory import LiveBuffer
 from hlotool.hlo import Instruction, Shape
 from hlotool.hlo.sources import op_name, source_location
-from hlotool.tools.analyze.breakdowns.origins import Origins
-from hlotool.tools.analyze.breakdowns.scopes import Scope, scope_path
 
 _NUMBERS = re.compile(r"\d+")
 

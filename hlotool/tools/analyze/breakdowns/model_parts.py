@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import PurePosixPath
 
+from hlotool.analysis.origins import Origins
 from hlotool.analysis.values import Value
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.sources import call_stack
-from hlotool.tools.analyze.breakdowns.origins import Origins
 from hlotool.tools.analyze.breakdowns.totals import PlacedOp, Total, grouped
 
 UNNAMED = "not named"

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from hlotool.analysis.scopes import PHASES, Scope
 from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.costmodel.timeline import Timeline
 from hlotool.hlo import Instruction
 from hlotool.hlo.sources import SourceLocation, source_location
-from hlotool.tools.analyze.breakdowns.scopes import PHASES, Scope, scopes_of
 
 _NUMBER = re.compile(r"\d+$")
 _ROUNDING = 1e-9
@@ -67,7 +67,7 @@ class Total:
 
 def placed_ops(estimate: Estimate, least_seconds: float = 0) -> list[PlacedOp]:
     """All that takes time, so that the parts add up to the step."""
-    scopes = scopes_of(estimate)
+    scopes = estimate.scopes
     return [
         PlacedOp(op, scopes.of(op.instruction), described, source_location(described))
         for op in (*estimate.ops, *_loop_delays(estimate))

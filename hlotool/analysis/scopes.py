@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from weakref import WeakKeyDictionary
 
 from hlotool.analysis.callers import control_callers
-from hlotool.costmodel.estimate import Estimate
+from hlotool.analysis.origins import Origins
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.hlo.sources import op_name
-from hlotool.tools.analyze.breakdowns.origins import Origins
 
 PHASES = ("forward", "backward", "recomputation", "other")
 LOOP = "loop"
@@ -77,13 +76,15 @@ class Scopes:
         return Scope(path, self.phase(instruction))
 
     def phase(self, instruction: Instruction) -> str:
-        return "recomputation" if self.is_recomputed(instruction) else self._direction(instruction)
+        return "recomputation" if self.is_recomputed(instruction) else self.direction(instruction)
 
     def is_recomputed(self, instruction: Instruction) -> bool:
+        return bool(COMPILER_CLONE.search(instruction.name)) or self.is_checkpointed(instruction)
+
+    def is_checkpointed(self, instruction: Instruction) -> bool:
+        """Whether it is the second run of what jax.checkpoint wraps."""
         own = self._stacks.get(instruction, "")
-        if COMPILER_CLONE.search(instruction.name):
-            return True
-        if instruction.opcode == "custom-call" and own and self._direction(instruction) == "backward":
+        if instruction.opcode == "custom-call" and own and self.direction(instruction) == "backward":
             # JAX may name a backward kernel after the checkpoint, or leave that out of a repeated one.
             twins = self._forward_kernels.get(_operand_shapes(instruction), ())
             return bool(twins) if RECOMPUTED in own else not self._is_whole(own) and scope_path(own) in twins
@@ -92,7 +93,7 @@ class Scopes:
     def _is_whole(self, stack: str) -> bool:
         return bool(stack) and (stack.startswith(self._outer_jit) or "jvp(" in stack)
 
-    def _direction(self, instruction: Instruction) -> str:
+    def direction(self, instruction: Instruction) -> str:
         if not self._has_gradient:
             return "forward"
         own, computation = self._stacks.get(instruction, ""), instruction.computation
@@ -148,19 +149,21 @@ class Scopes:
     def _forward_kernels(self) -> dict[tuple[str, ...], set[tuple[str, ...]]]:
         kernels: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
         for each, stack in self._stacks.items():
-            if each.opcode == "custom-call" and stack and self._direction(each) == "forward":
+            if each.opcode == "custom-call" and stack and self.direction(each) == "forward":
                 kernels.setdefault(_operand_shapes(each), set()).add(scope_path(stack))
         return kernels
 
 
-_SCOPES: WeakKeyDictionary[Estimate, Scopes] = WeakKeyDictionary()
-
-
-def scopes_of(estimate: Estimate) -> Scopes:
-    """Worked out once, for its findings and its reports."""
-    if estimate not in _SCOPES:
-        _SCOPES[estimate] = Scopes(estimate.module)
-    return _SCOPES[estimate]
+def repeats_among(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """XLA clones an op when the program wouldn't fit otherwise. A clone that stands alone has only moved."""
+    copies = Counter(COMPILER_CLONE.split(each.name)[0] for each in instructions)
+    repeats = []
+    for each in instructions:
+        original, *cloned = COMPILER_CLONE.split(each.name)
+        if cloned and copies[original] > 1:
+            copies[original] -= 1
+            repeats.append(each)
+    return repeats
 
 
 def _stated(stack: str) -> str:

@@ -50,6 +50,11 @@ class Origins:
             return ""
         return next(filter(None, map(self._arguments.get, forms)), "")
 
+    def is_one_hot(self, value: Value) -> bool:
+        """Whether it is a test of equality made into numbers, as `jax.nn.one_hot` gives."""
+        forms = (each.instruction for each in _walk(value, self._contents))
+        return any(each.opcode == "compare" and each.attr("direction") == "EQ" for each in forms)
+
     @cached_property
     def _arguments(self) -> dict[Value, str]:
         return {each.value: each.name for each in arguments_of(self._module)}
