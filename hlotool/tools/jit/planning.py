@@ -73,6 +73,8 @@ class Planner:
         return Optimization(optimize(module, pipeline, **options))
 
     def _seconds(self, module: Module, mode: str) -> float:
+        module = module.copy()
+        module.hints.pop("collectives", None)  # or the mode that it was planned in would always hold
         return estimate(module, **self._in_mode(mode)).step_seconds
 
     def _flags(self, mode: str, chip: Chip) -> dict[str, Any]:
