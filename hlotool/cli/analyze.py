@@ -10,11 +10,11 @@ from typing import Any
 import click
 
 from hlotool.cli.budgets import budget_options, enforce
-from hlotool.cli.options import as_is_option, model_options, module_option, page_format_option
+from hlotool.cli.options import ScriptCommand, as_is_option, model_options, page_format_option
 from hlotool.cli.output import output_option, say, terminal_style, write_result
+from hlotool.cli.source import source_options, take_modules
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
-from hlotool.inputs.loading import load
 from hlotool.report.html import estimate_html
 from hlotool.report.perfetto import estimate_trace
 from hlotool.report.terminal import estimate_text
@@ -24,10 +24,10 @@ from hlotool.tools.analyze.budgets import take_budget
 from hlotool.tools.findings import findings
 
 
-@click.command("analyze")
-@click.argument("dump", required=False)
+@click.command("analyze", cls=ScriptCommand)
+@click.argument("dump", required=False, metavar="[DUMP|SCRIPT.py]")
 @click.option("--sample", is_flag=True, help="Analyze the transformer step that comes with hlotool.")
-@module_option
+@source_options
 @model_options
 @as_is_option
 @page_format_option(
@@ -50,7 +50,6 @@ from hlotool.tools.findings import findings
 def command(
     dump: str | None,
     sample: bool,
-    choice: str | None,
     form: str,
     source_folders: tuple[Path, ...],
     top: int,
@@ -61,12 +60,15 @@ def command(
 ) -> None:
     """Estimate a step's time on a TPU.
 
-    DUMP is an HLO file, an --xla_dump_to folder, or - for standard input.
+    DUMP is an HLO file, an --xla_dump_to folder, or - for standard input. A script is dumped first:
+
+    hlotool analyze train.py --chip v6e-256 -- --batch 1024
     """
     if source_folders and form != "html":
         raise click.UsageError("--source is for the page: add -o report.html.")
     budget = take_budget(options)
-    result = estimate(_module(dump, sample, choice), **options)
+    module = _module(dump, sample, options)
+    result = estimate(module, **options)
     if form == "json":
         found = {"findings": [finding.to_dict() for finding in findings(result)]} if with_findings else {}
         text = json_text(result.to_dict() | found)
@@ -85,12 +87,12 @@ def command(
     enforce(budget, result)
 
 
-def _module(dump: str | None, sample: bool, choice: str | None) -> Module:
+def _module(dump: str | None, sample: bool, options: dict[str, Any]) -> Module:
     if sample == (dump is not None):
         raise click.UsageError("Give either a DUMP or --sample.")
     if dump is not None:
-        return load(dump, module=choice)
+        return take_modules(options, dump)[0]
     with as_file(files("hlotool") / "samples" / "transformer.hlo.xz") as path:
-        module = load(path)
+        [module] = take_modules(options, str(path))
     module.loaded_as = ("--sample",)
     return module

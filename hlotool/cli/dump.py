@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +9,8 @@ import click
 
 from hlotool.cli.options import ScriptCommand, machine_options, script_arguments
 from hlotool.cli.output import output_option, say, write_result
+from hlotool.cli.source import heartbeat
 from hlotool.tools.dump import PARTITIONERS, STAGES, dump_script
-
-_HEARTBEAT_SECONDS = 10.0
 
 
 @click.command("dump", cls=ScriptCommand)
@@ -45,24 +40,6 @@ _HEARTBEAT_SECONDS = 10.0
 @output_option
 def command(script: str, args: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Write the HLO of what a JAX script jits, with no TPU and without allocating its arrays."""
-    with _heartbeat():
+    with heartbeat():
         text = dump_script(script, args, log=say, **options)
     write_result(text, output)
-
-
-@contextlib.contextmanager
-def _heartbeat() -> Iterator[None]:
-    """The TPU compiler can work for minutes without a word."""
-    started, done = time.monotonic(), threading.Event()
-
-    def beat() -> None:
-        while not done.wait(_HEARTBEAT_SECONDS):
-            say(f"  still working, {time.monotonic() - started:.0f} s so far")
-
-    thread = threading.Thread(target=beat)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
-from hlotool.cli.options import dump_argument, model_options, module_option
+from hlotool.cli.options import ScriptCommand, model_options
 from hlotool.cli.output import output_option, say, write_result
+from hlotool.cli.source import source_arguments, take_modules
 from hlotool.hlo import Module
 from hlotool.hlo.stages import other_backend
-from hlotool.inputs.loading import load
 
 
-@click.command("opt")
-@dump_argument
+@click.command("opt", cls=ScriptCommand)
+@source_arguments
 @click.option(
     "--passes",
     multiple=True,
@@ -36,7 +36,6 @@ from hlotool.inputs.loading import load
     metavar="DIR",
     help="Write the module after each pass into this folder.",
 )
-@module_option
 @model_options
 @output_option
 def command(
@@ -44,12 +43,11 @@ def command(
     passes: tuple[str, ...],
     verify: bool,
     explain: bool,
-    choice: str | None,
     output: Path | None,
     **options: Any,
 ) -> None:
     """Rewrite a module, and report what each pass changed and gained."""
-    module = result = load(dump, module=choice)
+    module = result = take_modules(options, dump)[0]
     for note in module.notes:
         say(f"note: {note}")
     if passes != ("none",):

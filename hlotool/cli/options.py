@@ -51,23 +51,19 @@ def _flag(keyword: str, option: Option) -> Callable[[Any], Any]:
 
 machine_options = flags(options_of(MachineOptions))
 model_options = flags(options_of(ModelOptions))
-dump_argument = click.argument("dump", metavar="DUMP")
 format_option = click.option(
     "--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True
 )
 as_is_option = click.option(
     "--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet."
 )
-module_option = click.option(
-    "--module", "choice", metavar="NAME|N", help="Which module, where DUMP holds several."
-)
-script_arguments = together(
-    click.argument("script", metavar="SCRIPT.py"),
+script_options = together(
     click.argument("args", nargs=-1, metavar="[-- ARGS...]"),
     click.option(
         "-m", "as_module", is_flag=True, help="SCRIPT is a module, as in `python -m package.module`."
     ),
 )
+script_arguments = together(click.argument("script", metavar="SCRIPT.py"), script_options)
 
 
 def page_format_option(*others: str, help: str = "html is a page.") -> Callable[[Callable[..., None]], Any]:

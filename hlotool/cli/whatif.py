@@ -8,14 +8,13 @@ from typing import Any
 import click
 
 from hlotool.cli.options import (
-    dump_argument,
+    ScriptCommand,
     flags,
     format_option,
     model_options,
-    module_option,
 )
 from hlotool.cli.output import output_option, say, terminal_style, write_result
-from hlotool.inputs.loading import load
+from hlotool.cli.source import source_arguments, take_modules
 from hlotool.machine.options import Option
 from hlotool.machine.prices import PRICE_OPTION
 from hlotool.report.text import json_text
@@ -38,25 +37,23 @@ _OWN_OPTIONS = {
 }
 
 
-@click.command("whatif")
-@dump_argument
-@module_option
+@click.command("whatif", cls=ScriptCommand)
+@source_arguments
 @model_options
 @flags(_OWN_OPTIONS)
 @format_option
 @click.option("--all", "full", is_flag=True, help="Give every row's flags, and every assumption.")
 @click.option("-q", "--quiet", is_flag=True, help="Don't report progress.")
 @output_option
-def command(
-    dump: str, choice: str | None, form: str, full: bool, quiet: bool, output: Path | None, **options: Any
-) -> None:
+def command(dump: str, form: str, full: bool, quiet: bool, output: Path | None, **options: Any) -> None:
     """Compare chips, flags, FP8, slices and passes.
 
     Each row is one change to the baseline, which the machine options describe as they do for analyze.
     """
     progress = None if quiet else lambda what: say(f"Trying: {what}")
     options["gradient_bytes"] = options.pop("gradient_size")
-    result = whatif(load(dump, module=choice), progress=progress, **options)
+    [module] = take_modules(options, dump)
+    result = whatif(module, progress=progress, **options)
     if form == "json":
         text = json_text(result.to_dict())
     else:

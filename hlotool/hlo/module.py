@@ -24,7 +24,8 @@ class Module:
         self.source = source
         """The file that it came from, for error messages."""
         self.loaded_as: tuple[str, ...] = ()
-        """The path and any --module by which a command finds it. A copy, which may be edited, has none."""
+        """The words by which a command finds it: a path or `-m NAME`, any --module, and for a script `--`
+        and its arguments. A copy, which may be edited, has none."""
         self.attrs: dict[str, str] = {}
         """The header's attributes, each as its HLO text."""
         self.source_tables = ""

@@ -27,9 +27,13 @@ def load(path: str | os.PathLike[str], *, module: str | int | None = None) -> hl
     """
     loaded = module_of(read_path(path, _choice(module)))
     if path != "-":
-        typed = f"./{path}" if os.fspath(path).startswith("-") else os.fspath(path)
-        loaded.loaded_as = (typed, *(() if module is None else ("--module", str(module))))
+        loaded.loaded_as = typed_words(path, module)
     return loaded
+
+
+def typed_words(path: str | os.PathLike[str], module: str | int | None) -> tuple[str, ...]:
+    typed = f"./{path}" if os.fspath(path).startswith("-") else os.fspath(path)
+    return (typed, *(() if module is None else ("--module", str(module))))
 
 
 def module_of(dump: Dump) -> hlo.Module:

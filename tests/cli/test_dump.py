@@ -122,7 +122,7 @@ def test_a_missing_script_is_an_error(cli, tmp_path):
 
 
 def test_a_long_wait_shows_progress(dump_script, monkeypatch):
-    monkeypatch.setattr(dump, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("hlotool.cli.source._HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(dump, "dump_script", lambda *args, **options: time.sleep(0.2) or "")
     assert "still working" in dump_script("").stderr
 

@@ -25,6 +25,10 @@ class Request:
     chip: Chip
     as_is: bool = False
 
+    @property
+    def is_of_script(self) -> bool:
+        return "--" in self.module.loaded_as
+
     def changed(self, options: Mapping[str, Any]) -> Request:
         """Flags are added to those given before."""
         flags = read_flags(self.options.get("flags")) | read_flags(options.get("flags"))
@@ -32,16 +36,18 @@ class Request:
 
     def command(self, name: str, *arguments: str) -> str:
         """For a shell. A module that came from no file is called step.hlo."""
-        dump, *choice = self.module.loaded_as or ("step.hlo",)
+        given = self.module.loaded_as or ("step.hlo",)
+        named, own = 1 + (given[0] == "-m"), given.index("--") if self.is_of_script else len(given)
         flags = read_flags(self.options.get("flags"))
         recorded = self.module.hints.get("flags", "")
         effective = {n: v for n, v in flags.items() if n in recorded or changes_a_default(n, v, self.chip)}
         options = {**self.options, "flags": effective}
         words = [word for keyword, value in options.items() for word in _words(keyword, value)]
         words += ["--as-is"] * (self.as_is and name in ("analyze", "diff"))
-        if dump == "--sample" and name != "analyze":
+        if given[0] == "--sample" and name != "analyze":
             return ""
-        return shlex.join(["hlotool", name, dump, *arguments, *choice, *words])
+        words += given[own:] if given[own + 1 :] else ()
+        return shlex.join(["hlotool", name, *given[:named], *arguments, *given[named:own], *words])
 
 
 REQUESTS: WeakKeyDictionary[Estimate, Request] = WeakKeyDictionary()

@@ -133,4 +133,6 @@ def _command(flaw: Flaw, step: Step) -> str:
         return step.request.command("opt", "--passes", flaw.rebuild.passes, "-o", "changed.hlo")
     if flaw.rebuild and flaw.rebuild.options:
         return step.request.changed(flaw.rebuild.options).command("analyze")
-    return step.request.command(*flaw.command or ("diff", "changed.hlo"))
+    # A script is edited where it stands, which leaves nothing to compare it with.
+    again = ("analyze",) if step.request.is_of_script else ("diff", "changed.hlo")
+    return step.request.command(*flaw.command or again)
