@@ -10,7 +10,7 @@ from hlotool.hlo import Module, verify
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.hlo.stages import is_predicted
 from hlotool.machine.options import ModelOptions, takes
-from hlotool.tools.analyze.modelling import cost_model, warm_up_for_kernels
+from hlotool.tools.analyze.modelling import cost_model, named_custom_calls, warm_up_for_kernels
 from hlotool.tools.analyze.predicted import record_machine, record_trip_counts
 from hlotool.tools.analyze.request import REQUESTS, Request
 
@@ -21,6 +21,8 @@ def estimate(module: Module, *, as_is: bool = False, **options: Unpack[ModelOpti
     with gc_paused():
         warm_up_for_kernels(module)
         verify(module)
+        if options.get("custom_calls"):
+            options["custom_calls"] = named_custom_calls(module, options, as_is=as_is)
         cost = cost_model(module, **options)
         result = estimate_once_compiled(module, cost, as_is=as_is)
         if result.module is not module and is_predicted(result.module):

@@ -9,8 +9,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from hlotool.analysis.arguments import Contents, arguments_of, contents_of, integer_names, numbers_named
+from hlotool.compiler import estimate_once_compiled
 from hlotool.compiler.names import original_names
 from hlotool.costmodel.custom_calls import CustomCallCost
+from hlotool.costmodel.estimate import Estimate
 from hlotool.costmodel.kernels import KernelCounter, KernelOptions, KernelWork, is_kernel, names_taken
 from hlotool.costmodel.kernels.call import Call
 from hlotool.costmodel.model import CostModel
@@ -18,10 +20,11 @@ from hlotool.hlo import HloError, Instruction, Module
 from hlotool.hlo.kernel import Kernel
 from hlotool.hlo.limits import MAX_TRIPS
 from hlotool.machine.options import ModelOptions
+from hlotool.tools.analyze.call_names import by_input_names
 from hlotool.tools.analyze.machine import machine_for
 
 _LARGEST_COST = 1e30
-_CUSTOM_CALLS = ("custom-call", "custom-call-start", "custom-call-done")
+_GivenCosts = Mapping[str, float | Mapping[str, float]]
 
 
 def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
@@ -35,7 +38,7 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
         contents=contents,
         known=known,
         trip_counts=_trip_counts(module, options.get("trip_counts") or {}),
-        custom_calls=_custom_calls(module, options.get("custom_calls") or {}),
+        custom_calls=_custom_calls(named_custom_calls(module, options)),
         compiled_vmem_limit=compiled_limit,
         name_of=original_names(module),
     )
@@ -97,24 +100,19 @@ def _trip_counts(module: Module, given: Mapping[str, int]) -> dict[str, int]:
     return counts
 
 
-def custom_call_names(module: Module) -> set[str]:
-    """All that `custom_calls` may name: each one's name, with or without its number, and its target."""
-    names = set()
-    for call in module.find(*_CUSTOM_CALLS):
-        names |= {call.name, call.name.rstrip("0123456789").rstrip("."), call.string("custom_call_target")}
-    return names
+def named_custom_calls(module: Module, options: ModelOptions, *, as_is: bool = False) -> _GivenCosts:
+    """The option, by the input's own names, which hold whatever the compiler does."""
+
+    def report() -> Estimate:
+        cost = cost_model(module, **(options | {"custom_calls": None}))
+        return estimate_once_compiled(module, cost, as_is=as_is)
+
+    return by_input_names(module, options.get("custom_calls") or {}, report)
 
 
-def _custom_calls(
-    module: Module, given: Mapping[str, float | Mapping[str, float]]
-) -> dict[str, CustomCallCost]:
-    names = custom_call_names(module) if given else set()
+def _custom_calls(given: _GivenCosts) -> dict[str, CustomCallCost]:
     costs = {}
     for name, cost in given.items():
-        if name.lstrip("%") not in names:
-            targets = dict.fromkeys(call.string("custom_call_target") for call in module.find(*_CUSTOM_CALLS))
-            known = ", ".join(list(targets)[:12]) or "none"
-            raise HloError(f"no custom call has the name or target {name}", hint=f"Its targets: {known}.")
         figures = dict(cost) if isinstance(cost, Mapping) else {"seconds": cost}
         if figures.keys() - {"seconds", "flops", "hbm_bytes"} or not all(
             0 <= v <= _LARGEST_COST for v in figures.values()
@@ -123,7 +121,7 @@ def _custom_calls(
                 f"the cost of {name} must be seconds, flops or hbm_bytes, each from 0 up: not {cost}",
                 hint=f"None may be above {_LARGEST_COST:.0e}.",
             )
-        costs[name.lstrip("%")] = CustomCallCost(**figures)
+        costs[name] = CustomCallCost(**figures)
     return costs
 
 

@@ -9,7 +9,7 @@ from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
 from hlotool.machine.options import ModelOptions, takes
 from hlotool.tools.analyze import estimate
-from hlotool.tools.analyze.modelling import custom_call_names
+from hlotool.tools.analyze.call_names import custom_call_names
 from hlotool.tools.diff.identity import identities
 from hlotool.tools.diff.matching import match
 from hlotool.tools.diff.result import Change, Diff, describe
