@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hlotool.rewrite.base import Pass as Pass
     from hlotool.rewrite.base import PassContext as PassContext
     from hlotool.tools.analyze import estimate as estimate
+    from hlotool.tools.budgets import check_budget as check_budget
     from hlotool.tools.compare import compare as compare
     from hlotool.tools.diff import diff as diff
     from hlotool.tools.dump import dump as dump
@@ -45,6 +46,7 @@ _HOMES = {
     "PassContext": "hlotool.compiler.context",
     "Shape": "hlotool.hlo",
     "compare": "hlotool.tools.compare",
+    "check_budget": "hlotool.tools.budgets",
     "check_equivalence": "hlotool.tools.verify",
     "diff": "hlotool.tools.diff",
     "dump": "hlotool.tools.dump",

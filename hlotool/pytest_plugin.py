@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from hlotool.hlo import Module
 
 _UPDATE = "--update-hlo-golden"
+_UPDATE_BASELINE = "--update-hlo-baseline"
 _LONGEST_NAME = 120
 _WRITTEN = "hlo_golden_written"
 
@@ -26,6 +28,9 @@ _WRITTEN = "hlo_golden_written"
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("hlotool").addoption(
         _UPDATE, action="store_true", help="Write the hlo_golden files that are missing or differ."
+    )
+    parser.getgroup("hlotool").addoption(
+        _UPDATE_BASELINE, action="store_true", help="Store each step of hlo_budget as its .json baseline."
     )
     parser.addini(
         "hlo_golden_dir", "Where hlo_golden keeps its files. By default, golden/ beside each test file."
@@ -66,20 +71,31 @@ def hlo_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
 
 
 @pytest.fixture
-def hlo_budget() -> Callable[..., Any]:
+def hlo_budget(request: pytest.FixtureRequest) -> Callable[..., Any]:
     """`hlo_budget(hlo, max_step_time="3ms", chip="v6e", ...)` fails if the estimate is over a budget.
 
-    Other keywords go to `hlotool.estimate`, whose result is returned.
+    The keywords are those of `hlotool.check_budget`, with `baseline` relative to the test file. It returns
+    the estimate.
     """
 
     def check(hlo: Any, **options: Any) -> Any:
         __tracebackhide__ = True
-        from hlotool.tools.analyze.budgets import check_budget
+        from hlotool.tools.budgets import check_budget, store_baseline
 
-        estimate, breaches = check_budget(_as_module(hlo), **options)
-        if breaches:
-            pytest.fail("\n".join(["over budget:", *breaches]), pytrace=False)
-        return estimate
+        module = _as_module(hlo)
+        if options.get("baseline") is not None:
+            path = options["baseline"] = request.path.parent / options["baseline"]
+            if path.suffix == ".json" and request.config.getoption(_UPDATE_BASELINE):
+                store_baseline(module, **options)
+                request.node.user_properties.append((_WRITTEN, str(path)))
+            elif path.suffix == ".json" and not path.exists():
+                pytest.fail(f"{path} doesn't exist yet: run pytest {_UPDATE_BASELINE}", pytrace=False)
+        result = check_budget(module, **options)
+        if not result:
+            pytest.fail(str(result), pytrace=False)
+        for warning in result.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return result.estimate
 
     return check
 

@@ -20,7 +20,8 @@ from hlotool.report.perfetto import estimate_trace
 from hlotool.report.terminal import estimate_text
 from hlotool.report.text import json_text
 from hlotool.tools.analyze import estimate
-from hlotool.tools.analyze.budgets import take_budget
+from hlotool.tools.budgets import take_budget
+from hlotool.tools.budgets.baseline import linked_input, whole_input
 from hlotool.tools.findings import findings
 
 
@@ -31,7 +32,11 @@ from hlotool.tools.findings import findings
 @model_options
 @as_is_option
 @page_format_option(
-    "perfetto", "hlo", help="html is a page, perfetto a trace for Perfetto, and hlo the predicted module."
+    "perfetto",
+    "hlo",
+    "baseline",
+    help="html is a page, perfetto a trace for Perfetto, hlo the predicted module, "
+    "and baseline is json with the dump in it.",
 )
 @click.option(
     "--source",
@@ -69,9 +74,10 @@ def command(
     budget = take_budget(options)
     module = _module(dump, sample, options)
     result = estimate(module, **options)
-    if form == "json":
+    if form in ("json", "baseline"):
         found = {"findings": [finding.to_dict() for finding in findings(result)]} if with_findings else {}
-        text = json_text(result.to_dict() | found)
+        stored = whole_input(result) if form == "baseline" else linked_input(result, output)
+        text = json_text(result.to_dict() | found | stored)
     elif form == "html":
         text = estimate_html(result, findings(result), source_folders=source_folders, log=say)
     elif form == "perfetto":

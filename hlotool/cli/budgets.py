@@ -7,7 +7,7 @@ import click
 from hlotool.cli.options import together
 from hlotool.cli.output import say
 from hlotool.costmodel.estimate import Estimate
-from hlotool.tools.analyze.budgets import Budget
+from hlotool.tools.budgets.limits import Budget
 
 budget_options = together(
     click.option("--max-step-time", metavar="3.5ms", help="Exit 1 if a step takes longer."),
@@ -15,6 +15,7 @@ budget_options = together(
     click.option(
         "--max-exposed-communication", metavar="200us|10%", help="Exit 1 if it waits longer for the network."
     ),
+    click.option("--require-fit", is_flag=True, help="Exit 1 if the step doesn't fit in HBM or VMEM."),
     click.option(
         "--require-collective",
         "require_collectives",
@@ -30,6 +31,11 @@ budget_options = together(
         help="Exit 1 if there is one, such as an all-to-all.",
     ),
     click.option(
+        "--baseline", type=click.Path(exists=True), help="A stored JSON report or dump, for the next two."
+    ),
+    click.option("--max-slowdown", metavar="5%", help="Exit 1 if a step is slower than it by more."),
+    click.option("--max-memory-growth", metavar="5%", help="Exit 1 if peak HBM is above its by more."),
+    click.option(
         "--allow-unmodelled", is_flag=True, help="Let a time pass that leaves some instructions out."
     ),
 )
@@ -39,7 +45,7 @@ def enforce(budget: Budget, result: Estimate) -> None:
     """Call this after the report is written, so that a failed CI run still has it."""
     if not budget:
         return
-    breaches = budget.breaches(result)
-    say("\n".join(f"over budget: {breach}" for breach in breaches) or "within budget")
-    if breaches:
+    check = budget.check(result)
+    say(str(check))
+    if not check:
         raise click.exceptions.Exit(1)

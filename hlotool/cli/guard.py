@@ -13,7 +13,7 @@ from typing import Any
 from hlotool.hlo.errors import HloError
 
 # Parameters that name a file, a folder or standard input.
-_DUMPS = ("dump", "before", "after", "profile")
+_DUMPS = ("dump", "before", "after", "profile", "baseline")
 # Options that name a folder to write into, and the names of what they write there.
 _OUTPUT_FOLDERS = {"dump_to": "[0-9][0-9]*-*.hlo", "dumps": "*.*.hlo"}
 

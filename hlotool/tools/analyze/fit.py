@@ -30,3 +30,9 @@ def over_vmem_limit(estimate: Estimate) -> Iterator[tuple[OpEstimate, int]]:
     for op in estimate.ops:
         if op.cost.vmem_bytes > (limit := limits.of(op)):
             yield op, limit
+
+
+def ops_that_overflow(estimate: Estimate) -> list[tuple[OpEstimate, int]]:
+    """A module that did compile had a higher limit than the one that is assumed."""
+    is_excused = estimate.stage == "compiled" and estimate.machine.vmem_limit_is_assumed
+    return [] if is_excused else list(over_vmem_limit(estimate))

@@ -1,18 +1,21 @@
-"""A module's Pallas kernels with their blocks, for advice on tiles."""
+"""A module's Pallas kernels with their blocks, and how they are read."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Unpack
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Unpack
+
+import numpy as np
 
 from hlotool.analysis.arguments import contents_of
 from hlotool.costmodel.kernels import KernelCounter, KernelOptions, KernelWork
 from hlotool.costmodel.kernels.call import Call
 from hlotool.costmodel.kernels.masks import Blocking, Mask
 from hlotool.costmodel.kernels.splash import attention_blocks
-from hlotool.hlo import Instruction, Module
+from hlotool.hlo import HloError, Instruction, Module
+from hlotool.hlo.kernel import Kernel
 from hlotool.machine.options import ModelOptions
-from hlotool.tools.analyze.modelling import kernel_options, read_kernel
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,24 @@ def _flash_blocks(call: Call) -> tuple[Blocking, Mask, bool] | None:
         return None
     mask = Mask() if kernel.mask_hints.ordered else Mask(right=None)
     return Blocking(*(dims[2] for dims in shapes)), mask, "dkv" in kernel.name
+
+
+def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
+    known = {f.name: options[f.name] for f in fields(KernelOptions) if f.name in options}
+    values = {str(name): _integers(name, given) for name, given in (options.get("values") or {}).items()}
+    known["values"] = values
+    return KernelOptions(**known)
+
+
+def _integers(name: str, given: Any) -> tuple[int, ...]:
+    array = np.asarray(given)
+    if array.dtype.kind not in "iub" or not array.size:
+        raise HloError(f"the value of {name} must be an integer or an array of them, not {given!r:.60}")
+    return tuple(map(int, array.ravel().tolist()))
+
+
+def read_kernel(body: str) -> Kernel:
+    """Most modules have no kernel, and needn't load the reader."""
+    from hlotool.xla import kernels
+
+    return kernels.read_kernel(body)

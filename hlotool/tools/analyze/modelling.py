@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any, Unpack
-
-import numpy as np
+from typing import Unpack
 
 from hlotool.analysis.arguments import Contents, arguments_of, contents_of, integer_names, numbers_named
 from hlotool.compiler import estimate_once_compiled
@@ -17,10 +14,10 @@ from hlotool.costmodel.kernels import KernelCounter, KernelOptions, KernelWork, 
 from hlotool.costmodel.kernels.call import Call
 from hlotool.costmodel.model import CostModel
 from hlotool.hlo import HloError, Instruction, Module
-from hlotool.hlo.kernel import Kernel
 from hlotool.hlo.limits import MAX_TRIPS
 from hlotool.machine.options import ModelOptions
 from hlotool.tools.analyze.call_names import by_input_names
+from hlotool.tools.analyze.kernels import kernel_options, read_kernel
 from hlotool.tools.analyze.machine import machine_for
 
 _LARGEST_COST = 1e30
@@ -42,27 +39,6 @@ def cost_model(module: Module, **options: Unpack[ModelOptions]) -> CostModel:
         compiled_vmem_limit=compiled_limit,
         name_of=original_names(module),
     )
-
-
-def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
-    known = {f.name: options[f.name] for f in fields(KernelOptions) if f.name in options}
-    values = {str(name): _integers(name, given) for name, given in (options.get("values") or {}).items()}
-    known["values"] = values
-    return KernelOptions(**known)
-
-
-def _integers(name: str, given: Any) -> tuple[int, ...]:
-    array = np.asarray(given)
-    if array.dtype.kind not in "iub" or not array.size:
-        raise HloError(f"the value of {name} must be an integer or an array of them, not {given!r:.60}")
-    return tuple(map(int, array.ravel().tolist()))
-
-
-def read_kernel(body: str) -> Kernel:
-    """Most modules have no kernel, and needn't load the reader."""
-    from hlotool.xla import kernels
-
-    return kernels.read_kernel(body)
 
 
 def _check_value_names(module: Module, known: KernelOptions) -> None:

@@ -32,7 +32,9 @@ def diff(
     """
     with gc_paused():
         old, new = (
-            side if isinstance(side, Estimate) else estimate(side, as_is=as_is, **_own(options, side, other))
+            side
+            if isinstance(side, Estimate)
+            else estimate(side, as_is=as_is, **options_for_side(options, side, other))
             for side, other in ((before, after), (after, before))
         )
         changes = [describe(group) for group in match(identities(old), identities(new))]
@@ -40,7 +42,7 @@ def diff(
     return Diff(before=old, after=new, changes=tuple(changed), unchanged_ops=len(changes) - len(changed))
 
 
-def _own(options: ModelOptions, module: Module, other: Module | Estimate) -> ModelOptions:
+def options_for_side(options: ModelOptions, module: Module, other: Module | Estimate) -> ModelOptions:
     """The options for one side. Names differ between dumps, so one that only the other has is left out."""
     own = options.copy()
     if not options.get("chip") and "chip" not in module.hints:

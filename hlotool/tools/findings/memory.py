@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlotool.costmodel.memory import MemoryProfile
 from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.machine.flags import vmem_flag, vmem_limits
-from hlotool.tools.analyze.fit import over_vmem_limit
+from hlotool.tools.analyze.fit import ops_that_overflow
 from hlotool.tools.findings.step import Flaw, Rebuild, Step, lasting
 from hlotool.units import brief_bytes
 
@@ -48,9 +48,7 @@ def _hbm_remedy(memory: MemoryProfile) -> str:
 
 def out_of_vmem(step: Step) -> Iterator[Flaw]:
     machine = step.machine
-    if step.is_compiled and machine.vmem_limit_is_assumed:
-        return  # it did compile, so its limit was higher than the one that is assumed
-    over = list(over_vmem_limit(step.estimate))
+    over = ops_that_overflow(step.estimate)
     needed = max((op.cost.vmem_bytes for op, _ in over), default=0)
     enough = next((limit for limit in vmem_limits(machine.chip) if limit > needed), None)
     for op, limit in over:
