@@ -15,6 +15,7 @@ budget_options = together(
     click.option(
         "--max-exposed-communication", metavar="200us|10%", help="Exit 1 if it waits longer for the network."
     ),
+    click.option("--min-mfu", metavar="40%", help="Exit 1 if MFU, without recomputation, is lower."),
     click.option("--require-fit", is_flag=True, help="Exit 1 if the step doesn't fit in HBM or VMEM."),
     click.option(
         "--require-collective",

@@ -8,7 +8,7 @@ from hlotool.machine.machine import vmem_limit_bytes
 from hlotool.machine.options import MachineOptions, ModelOptions, options_of
 from hlotool.passes.schedule import Schedule
 from hlotool.rewrite.options import parse_options
-from hlotool.tools.analyze.budgets import Budget
+from hlotool.tools.budgets.limits import Budget
 
 MACHINE, MODEL = set(options_of(MachineOptions)), set(options_of(ModelOptions))
 

@@ -56,6 +56,9 @@ def test_a_budget_of_nothing_is_refused(hlo_budget):
         ("--max-exposed-communication 0", 1, "exposed communication"),
         ("--forbid-collective all-to-all,all-gather", 1, "all-gather is forbidden, but there is g"),
         ("--require-collective reduce-scatter", 1, "collectives present: all-gather"),
+        ("--min-mfu 1%", 0, "within budget"),
+        ("--min-mfu 99%", 1, "under the budget of 99%"),
+        ("--min-mfu 40", 2, "not a budget"),
         ("--max-step-time 3", 2, "not a budget"),
         ("--max-peak-memory 3ms", 2, "not a budget"),
         ("--forbid-collective allgather", 2, "not a collective"),
@@ -140,3 +143,12 @@ def test_an_unknown_keyword_is_named(hlo_budget, others):
 def test_bad_limits(options, words):
     with pytest.raises(hlotool.HloError, match=words):
         check(STEP, **options)
+
+
+def test_the_least_mfu_leaves_recomputation_out(result):
+    mfu = 2 * 4096**3 / 918e12 / result.step_seconds
+    assert check(STEP, min_mfu=0.99 * mfu)
+    assert not check(STEP, min_mfu=1.01 * mfu)
+    again = 'rhs_contracting_dims={0}, metadata={op_name="jit(f)/transpose(jvp())/checkpoint/rematted_computation/d"}'
+    assert not check(STEP.replace("rhs_contracting_dims={0}", again), min_mfu=0.5 * mfu)
+    assert "leave out" in check(OPAQUE, min_mfu=0.01).breaches[0]

@@ -50,6 +50,7 @@ class Budget:
     max_peak_memory: float | str | None = None
     max_exposed_communication: float | str | None = None
     """A time, or a share of the step such as "10%"."""
+    min_mfu: float | str | None = None
     require_fit: bool = False
     require_collectives: Iterable[str] | str = ()
     forbid_collectives: Iterable[str] | str = ()
@@ -64,6 +65,7 @@ class Budget:
         for name in ("require_collectives", "forbid_collectives"):
             object.__setattr__(self, name, _kinds(getattr(self, name)))
         self._limits(step_seconds=1)
+        _share(self.min_mfu)
         if (self.baseline is None) == bool(self._growths):
             raise HloError(
                 "a baseline and a limit on slowdown or memory growth need each other",
@@ -72,7 +74,7 @@ class Budget:
 
     def __bool__(self) -> bool:
         asked = self.require_fit, self.require_collectives, self.forbid_collectives
-        return any((self._limits(1), self._growths, *asked))
+        return any((self._limits(1), self._growths, self.min_mfu is not None, *asked))
 
     def check(self, result: Estimate) -> BudgetCheck:
         baseline = None if self.baseline is None else Baseline.read(Path(self.baseline), result)
@@ -109,6 +111,8 @@ class Budget:
             what, text = _FIGURES[figure]
             if (found := getattr(result, figure)) > limit:
                 yield f"{what} is {text(found, 5)}, over the budget of {text(limit, 5)}"
+        if (least := _share(self.min_mfu)) is not None and result.mfu < least:
+            yield f"MFU is {100 * result.mfu:.5g}%, under the budget of {100 * least:.5g}%"
         for figure, share in self._growths.items():
             what, text = _FIGURES[figure]
             found, before = getattr(result, figure), getattr(baseline, figure)
@@ -120,7 +124,7 @@ class Budget:
                 )
 
     def _left_out(self, result: Estimate) -> Iterator[str]:
-        is_timed = {*self._limits(1), *self._growths} - {"peak_hbm_bytes"}
+        is_timed = {*self._limits(1), *self._growths} - {"peak_hbm_bytes"} or self.min_mfu is not None
         if result.unmodelled and is_timed and not self.allow_unmodelled:
             first = result.unmodelled[0]
             yield (
