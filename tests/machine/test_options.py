@@ -40,7 +40,7 @@ def test_each_field_is_a_flag_and_a_keyword(name, functions, keywords):
 @pytest.mark.parametrize(("text", "size"), [("96MB", 96_000_000), ("0.5GiB", 1 << 29), ("64 mib", 1 << 26)])
 def test_every_option_reads_a_size_alike(text, size):
     assert vmem_limit_bytes(text) == size
-    assert Budget(max_peak_memory=text)._limits(1)[1] == size
+    assert Budget(max_peak_memory=text)._limits(1)["peak_hbm_bytes"] == size
     assert parse_options(f"memory_limit={text}", Schedule, "schedule") == {"memory_limit": size}
     parsed = command("whatif").make_context("whatif", ["-", "--gradient-size", text])
     assert parsed.params["gradient_size"] == size
