@@ -9,6 +9,7 @@ from collections.abc import Mapping
 _BYTES = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}
 _DECIMAL_BYTES = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "KB": 10**3}
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_COUNTS = {"T": 1e12, "B": 1e9, "M": 1e6, "K": 1e3, "": 1}
 _FLOPS = {f"{prefix}FLOP": 1000**power for power, prefix in reversed(list(enumerate(["", *"kMGTPE"])))}
 _QUANTITY = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(e[-+]?\d+)?\s*(\D*)")
 
@@ -24,6 +25,10 @@ def read_seconds(text: str) -> float:
 
 def read_share(text: str) -> float:
     return _read(text, {"%": 0.01}, "a share", "10%")
+
+
+def read_count(text: str) -> float:
+    return _read(text, _COUNTS, "a count", "4096, 300B or 15T")
 
 
 def _read(text: str, units: Mapping[str, float], what: str, example: str) -> float:
@@ -61,6 +66,10 @@ def brief_bytes(size: float) -> str:
 
 def brief_flops(flops: float) -> str:
     return _brief(flops, _FLOPS)
+
+
+def brief_count(count: float) -> str:
+    return _brief(count, _COUNTS).replace(" ", "")
 
 
 def count_text(count: float) -> str:

@@ -13,8 +13,10 @@ from hlotool.hlo import HloError, Module, Shape
 from hlotool.hlo.groups import transposed_iota
 from hlotool.hlo.integer_text import hinted_values
 from hlotool.hlo.sources import op_name
+from hlotool.hlo.tokens import Input, likeliest_tokens
 
 _TILED = re.compile(r"devices=\[([\d,]+)\](?:<=\[([\d,]+)\](?:T\(([\d,]+)\))?|([\d,]+))")
+_ONE_SHARDING = re.compile(r"\{(?:[^{}]|\{[^{}]*\})*\}")
 _LISTED = 12
 
 
@@ -28,9 +30,15 @@ class Argument:
     def is_integer(self) -> bool:
         return holds_integers(self.shape)
 
+    @property
+    def sharding(self) -> str:
+        text = self.value.instruction.attr("sharding") or ""
+        listed = _ONE_SHARDING.findall(text[1:-1]) if self.value.path and text.startswith("{{") else ()
+        return "".join(listed[self.value.path[0] :][:1]) if listed else text
+
     def shards(self) -> tuple[list[int], list[int]]:
         """How many shards each dimension has, and for each device the number of its own, row by row."""
-        match = None if self.value.path else _TILED.search(self.value.instruction.attr("sharding") or "")
+        match = _TILED.search(self.sharding)
         if not match:
             return [1] * self.shape.rank, []
         tiles, sizes, order, listed = (
@@ -72,6 +80,19 @@ def arguments_of(module: Module) -> list[Argument]:
         Argument(Value(p), p.shape, op_name(p).replace("\\", "") or re.sub(r"\.\d+$", "", p.name))
         for p in parameters
     ]
+
+
+def token_input(module: Module) -> Input | None:
+    """Of one device's program. Only a sharding tells how large the whole of an input is."""
+    inputs = []
+    for each in arguments_of(module):
+        if each.is_integer and each.shape.rank and (each.sharding or module.num_partitions == 1):
+            dims = [size * count for size, count in zip(each.shape.dims, each.shards()[0], strict=False)]
+            replicas = [module.replica_count] * (module.replica_count > 1)
+            dtype = re.sub(r"^[su]", lambda sign: "int" if sign[0] == "s" else "uint", each.shape.dtype)
+            inputs.append(Input(each.name, dtype, (*replicas, *dims)))
+    found = likeliest_tokens(inputs)
+    return found if found and any(found.signs_of_tokens) else None
 
 
 def numbers_named(arguments: Sequence[Argument], name: str) -> list[int]:

@@ -10,11 +10,14 @@ from typing import Any
 import click
 
 from hlotool.cli.budgets import budget_options, enforce
-from hlotool.cli.options import ScriptCommand, as_is_option, model_options, page_format_option
+from hlotool.cli.options import ScriptCommand, as_is_option, flags, model_options, page_format_option
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.cli.source import source_options, take_modules
 from hlotool.hlo import Module
 from hlotool.hlo.gc_pause import gc_paused
+from hlotool.machine.options import Option
+from hlotool.machine.prices import PRICE_OPTION
+from hlotool.machine.throughput import RUN_TOKENS_OPTION
 from hlotool.report.html import estimate_html
 from hlotool.report.perfetto import estimate_trace
 from hlotool.report.terminal import estimate_text
@@ -24,6 +27,12 @@ from hlotool.tools.budgets import take_budget
 from hlotool.tools.budgets.baseline import linked_input, whole_input
 from hlotool.tools.findings import findings
 
+_THROUGHPUT_OPTIONS = {
+    "tokens": Option("FORMULA", "The tokens in a step, if not the input's: '1024*8192'."),
+    "run_tokens": RUN_TOKENS_OPTION,
+    "prices": PRICE_OPTION,
+}
+
 
 @click.command("analyze", cls=ScriptCommand)
 @click.argument("dump", required=False, metavar="[DUMP|SCRIPT.py]")
@@ -31,6 +40,7 @@ from hlotool.tools.findings import findings
 @source_options
 @model_options
 @as_is_option
+@flags(_THROUGHPUT_OPTIONS)
 @page_format_option(
     "perfetto",
     "hlo",

@@ -20,6 +20,7 @@ from hlotool.cli.options import ScriptCommand, flags, page_format_option, script
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.machine.options import ModelOptions, Option, options_of
 from hlotool.machine.prices import PRICE_OPTION
+from hlotool.machine.throughput import RUN_TOKENS_OPTION
 from hlotool.report.html.plan import plan_html
 from hlotool.report.plan import plan_text
 from hlotool.report.text import json_text, printable
@@ -65,6 +66,7 @@ _OPTIONS = {
         read_all=_lists,
     ),
     "tokens": Option("FORMULA", "The tokens in a step, if not the input's: '{batch}*{devices}*8192'."),
+    "run_tokens": RUN_TOKENS_OPTION,
     "module": Option("NAME|N", "Which of a command's jitted functions, if not the largest: '{phase}'."),
     "prices": PRICE_OPTION,
     "max_latency": Option(

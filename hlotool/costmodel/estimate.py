@@ -15,6 +15,7 @@ from hlotool.costmodel.timeline import Timeline
 from hlotool.hlo import Instruction, Module
 from hlotool.hlo.sources import SourceLocation, source_location
 from hlotool.machine.machine import Machine, topology_text
+from hlotool.machine.throughput import Throughput
 
 SCHEMA = 1
 _BUFFERS_LISTED = 20
@@ -54,7 +55,7 @@ class Unmodelled:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Estimate:
+class Estimate(Throughput):
     """`to_dict()` is the JSON report, and has an attribute for each of its keys."""
 
     step_seconds: float
@@ -130,6 +131,9 @@ class Estimate:
     def _share_of_peak(self, flops: int) -> float:
         return flops / (self.step_seconds * self.machine.peak_flops) if self.step_seconds else 0.0
 
+    def _seconds_and_chips(self) -> tuple[float, int]:
+        return self.step_seconds, self.machine.chips
+
     @cached_property
     def scopes(self) -> Scopes:
         return Scopes(self.module)
@@ -201,6 +205,7 @@ class Estimate:
             "utilisation": self.utilisation,
             "model_flops": self.model_flops,
             "mfu": self.mfu,
+            **self._throughput_dict(),
             "hbm_bytes": self.hbm_bytes,
             "peak_hbm_bytes": self.peak_hbm_bytes,
             "peak_hbm_bytes_range": list(self.peak_hbm_bytes_range),

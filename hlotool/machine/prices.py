@@ -17,14 +17,6 @@ PRICE_OPTION = Option(
 )
 
 
-_SECONDS_PER_HOUR = 3600
-
-
-def dollars_per_million_tokens(dollars_per_hour: float, tokens_per_second: float) -> float:
-    """Both are of the whole machine, or both of one chip."""
-    return 1e6 * dollars_per_hour / _SECONDS_PER_HOUR / tokens_per_second
-
-
 def read_prices(prices: Mapping[str, float], chips: Iterable[Chip]) -> dict[str, float]:
     """Dollars a chip-hour by `Chip.name`. They may be given for one of `chips`, or by any name of a chip."""
     names = {chip.name for chip in chips}

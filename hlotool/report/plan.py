@@ -20,7 +20,7 @@ from hlotool.report.parts import (
     render,
     titled_table,
 )
-from hlotool.report.text import first_few, printable
+from hlotool.report.text import first_few, printable, run_text
 from hlotool.tools.plan.ranking import figures_of
 from hlotool.tools.plan.results import ROWS, Entry, Plan, Ranking
 from hlotool.units import bytes_text, count_text, dollars_text, seconds_text
@@ -90,6 +90,7 @@ def verdict(ranking: Ranking, plan: Plan) -> dict[str, str]:
         "Tokens a step": f"{count_text(best.tokens)}, from {best.tokens_from}"
         if best and best.tokens_from
         else "",
+        "The run": run_text(best) if best else "",
         "Largest to fit": _largest(ranking, plan),
         "Too close": _ties(best) if best and best.tied_with else "",
     }
@@ -110,6 +111,7 @@ def _pace(entry: Entry) -> str:
     words = [f"{seconds_text(figures.step_seconds)} a step", bytes_text(figures.peak_hbm_bytes) + doubt]
     if entry.tokens_per_second:
         words.append(f"{count_text(entry.tokens_per_second)} tokens/s")
+        words[-1] += f" ({count_text(entry.tokens_per_second_per_chip or 0)} a chip)"
     if entry.dollars_per_million_tokens:
         words.append(f"${dollars_text(entry.dollars_per_million_tokens)} a million")
     return ", ".join(words)
@@ -127,6 +129,8 @@ def _ranking(ranking: Ranking, plan: Plan, full: bool) -> Parts:
     figures: dict[str, tuple[Callable[[Entry], float | None], Callable[[float], str]]] = {
         "tokens/s": (lambda entry: entry.tokens_per_second, count_text),
         "$/Mtok": (lambda entry: entry.dollars_per_million_tokens, dollars_text),
+        "days": (lambda entry: entry.run_days, count_text),
+        "MFU": (lambda entry: figures_of(entry).mfu, "{:.1%}".format),
         "step": (lambda entry: figures_of(entry).step_seconds, seconds_text),
         "HBM": (lambda entry: figures_of(entry).peak_hbm_bytes, bytes_text),
     }

@@ -19,11 +19,11 @@ from hlotool.report.parts import (
     render,
     titled_table,
 )
-from hlotool.report.text import RESOURCE_TITLES, first_few, printable
+from hlotool.report.text import RESOURCE_TITLES, first_few, printable, run_text
 from hlotool.tools.analyze.breakdowns.totals import placed_ops, repeated_ops
 from hlotool.tools.findings import Finding
 from hlotool.tools.findings.places import unmodelled_sources
-from hlotool.units import bytes_text, counted, flops_text, seconds_text
+from hlotool.units import bytes_text, count_text, counted, dollars_text, flops_text, seconds_text
 
 _BAR_WIDTH = 30
 _VERDICTS = {
@@ -70,12 +70,30 @@ def _summary(estimate: Estimate) -> Parts:
         step += ", without what is not modelled"
     table = grid()
     table.add_row("Step time", Text(step, style="bold cyan"))
-    table.add_row(
-        "Utilisation",
-        f"{estimate.utilisation:.1%} of bf16 peak, {flops_text(estimate.matmul_flops)} a device",
-    )
+    table.add_row("Utilisation", _utilisation(estimate))
     table.add_row("HBM", _memory(estimate))
+    if estimate.tokens_per_second_per_chip:
+        table.add_row("Throughput", _throughput(estimate, estimate.tokens_per_second_per_chip))
+        table.add_row(
+            "Tokens a step", printable(f"{count_text(estimate.tokens)}, from {estimate.tokens_from}")
+        )
+    if estimate.run_tokens:
+        table.add_row("The run", run_text(estimate) or "no input looks like tokens: give --tokens")
     yield table
+
+
+def _utilisation(estimate: Estimate) -> str:
+    mfu, executed = f"{estimate.mfu:.1%}", f"{estimate.utilisation:.1%}"
+    text = f"MFU {mfu} of bf16 peak, {flops_text(estimate.model_flops)} a device"
+    return text if mfu == executed else f"{text}; {executed} with repeated and wasted work"
+
+
+def _throughput(estimate: Estimate, per_chip: float) -> str:
+    text = f"{count_text(per_chip)} tokens/s a chip"
+    if (dollars := estimate.dollars_per_million_tokens) and estimate.dollars_per_hour:
+        price = estimate.dollars_per_hour / estimate.machine.chips
+        text += f", ${dollars_text(dollars)} a million at ${dollars_text(price)} a chip-hour"
+    return text
 
 
 def _memory(estimate: Estimate) -> Text:

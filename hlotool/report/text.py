@@ -6,6 +6,9 @@ import json
 import re
 from collections.abc import Sequence
 
+from hlotool.machine.throughput import Throughput
+from hlotool.units import brief_count, count_text
+
 RESOURCE_TITLES = {
     "mxu": "matmul-bound ops",
     "vpu": "vector-bound ops",
@@ -43,6 +46,13 @@ def printable(text: str) -> str:
 def first_few(names: Sequence[str], most: int | None = 1) -> str:
     shown = ", ".join(names[:most])
     return f"{shown} and {len(names) - most} more" if most and len(names) > most else shown
+
+
+def run_text(figures: Throughput) -> str:
+    if not (figures.run_days and figures.run_tokens):
+        return ""
+    cost = f" and ${count_text(figures.run_dollars)}" if figures.run_dollars else ""
+    return f"{count_text(figures.run_days)} days{cost} for {brief_count(figures.run_tokens)} tokens"
 
 
 def json_text(report: object, indent: int = 1) -> str:

@@ -16,7 +16,7 @@ from hlotool.analysis.collectives import collectives_in
 from hlotool.costmodel.estimate import Estimate
 from hlotool.hlo import Instruction, opcodes
 from hlotool.hlo.sources import SourceLocation, call_stack, op_name
-from hlotool.report.text import LANE_TITLES, PHASE_TITLES, RESOURCE_TITLES
+from hlotool.report.text import LANE_TITLES, PHASE_TITLES, RESOURCE_TITLES, run_text
 from hlotool.tools.analyze.breakdowns import totals
 from hlotool.tools.analyze.breakdowns.blocks import kernel_blocks
 from hlotool.tools.analyze.breakdowns.buffers import PlacedBuffer, placed_buffers
@@ -77,6 +77,13 @@ def summary(estimate: Estimate) -> _Json:
         "range": estimate.step_seconds_range,
         "utilisation": estimate.utilisation,
         "matmulFlops": estimate.matmul_flops,
+        "mfu": estimate.mfu,
+        "modelFlops": estimate.model_flops,
+        "tokens": estimate.tokens,
+        "tokensFrom": _shortened(estimate.tokens_from),
+        "chipTokensPerSecond": estimate.tokens_per_second_per_chip,
+        "dollarsPerMillion": estimate.dollars_per_million_tokens,
+        "run": run_text(estimate),
         "exposedSeconds": estimate.exposed_collective_seconds,
         "hbmBytes": estimate.hbm_bytes,
         "peakBytes": estimate.peak_hbm_bytes,

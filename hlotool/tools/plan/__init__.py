@@ -19,6 +19,7 @@ from hlotool.hlo.errors import HloError
 from hlotool.machine.chip import Chip
 from hlotool.machine.options import ModelOptions, machine_part, options_of, takes
 from hlotool.machine.prices import read_prices
+from hlotool.machine.throughput import read_tokens
 from hlotool.tools.dump import PARTITIONERS
 from hlotool.tools.plan.command import Command, flags_to_launch, given_tokens, is_command
 from hlotool.tools.plan.goal import Goal, machines_for
@@ -58,6 +59,7 @@ def plan(
     as_module: bool = False,
     module: str | None = None,
     tokens: str | float | None = None,
+    run_tokens: str | float | None = None,
     rank_by: str = "speed",
     prices: Mapping[str, float] | None = None,
     each: Sequence[str] = (),
@@ -101,6 +103,7 @@ def plan(
         read_prices(prices or {}, [machine.chip for machine in machines.values()]),
         tuple(dict.fromkeys(_several(None, each))),
         {str(value): seconds for value, seconds in limits.items()},
+        None if run_tokens is None else read_tokens(run_tokens, "run"),
     )
     given_axes = read_axes(() if axes is None else as_meant(axes))
     given_choices = read_choices(as_meant(choices or {}))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import shlex
@@ -13,6 +12,7 @@ from typing import Any
 from hlotool.hlo.errors import HloError
 from hlotool.machine.flag_text import command_line, flags_in_environment
 from hlotool.machine.machine import Machine
+from hlotool.machine.throughput import read_tokens
 from hlotool.tools.dump import compiler_flags
 from hlotool.tools.plan.space import Candidate
 from hlotool.xla.planning.source import Label
@@ -82,16 +82,4 @@ def flags_to_launch(machine: Machine) -> str:
 def given_tokens(formula: str | float, candidate: Candidate, machine: Machine) -> float:
     """A product or quotient of numbers, choices, axes and the count of devices."""
     text = filled(str(formula), {"devices": machine.devices} | candidate.mesh | candidate.choices)
-    tokens = 1.0
-    try:
-        for factor in text.split("*"):
-            dividend, *divisors = map(float, factor.replace(",", "").split("/"))
-            tokens *= dividend / math.prod(divisors)
-    except (ValueError, ZeroDivisionError):
-        tokens = math.nan
-    if not 0 < tokens < math.inf:
-        raise HloError(
-            f"can't read {text!r} as the tokens in a step",
-            hint="Multiply or divide numbers and choices, as in --tokens '{batch}*{devices}*8192'.",
-        )
-    return tokens
+    return read_tokens(text, "step")

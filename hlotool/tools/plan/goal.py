@@ -25,6 +25,7 @@ class Goal:
     """The choices whose values don't compete: each gets a ranking of its own."""
     max_latency: Mapping[str, float] = field(default_factory=dict)
     """By a value of one of those choices, and under "" for the rest."""
+    run_tokens: float | None = None
 
     def check(self, labels: Mapping[str, Iterable[object]]) -> None:
         if self.rank_by not in ORDERS:

@@ -171,6 +171,7 @@ def _entry(candidate: Candidate, trial: Trial, goal: Goal) -> Entry:
         figures=figures,
         group=goal.group(candidate),
         dollars_per_hour=goal.dollars_per_hour(candidate),
+        run_tokens=goal.run_tokens,
     )
 
 

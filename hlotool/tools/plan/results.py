@@ -7,7 +7,7 @@ from typing import Any
 
 from hlotool.costmodel.estimate import fit_of
 from hlotool.machine.machine import Machine, topology_text
-from hlotool.machine.prices import dollars_per_million_tokens
+from hlotool.machine.throughput import Throughput
 from hlotool.tools.plan.space import Candidate
 from hlotool.xla.planning.source import Label
 
@@ -32,6 +32,7 @@ class Figures:
     assumptions: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
     peak_hbm_bytes_range: tuple[int, int] | None = None
+    mfu: float | None = None
     errors: dict[str, float] = field(default_factory=dict)
     """As in an `Estimate`."""
     unused_options: dict[str, str] = field(default_factory=dict)
@@ -75,7 +76,7 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class Entry(Throughput):
     """One candidate's place in a plan."""
 
     candidate: Candidate
@@ -84,20 +85,16 @@ class Entry:
     reason: str
     """Why it loses to the best, or was dropped."""
     machine: Machine = field(repr=False)
-    tokens: float = 0
     figures: Figures | None = None
     rank: int | None = None
     tied_with: tuple[int, ...] = ()
     """The ranks that are closer to this one than the model's error."""
     group: str = ""
     """The ranking that it belongs to, such as "phase=decode". Empty where there is only one."""
-    dollars_per_hour: float | None = None
     on_frontier: bool = False
     """No other of its group has both a shorter step and cheaper tokens."""
     launch: str = ""
     """For a shell: the command with its flags, or for a `build` the flags alone."""
-    tokens_from: str = ""
-    """The input or the formula that gave `tokens`. Empty if `build` did."""
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -119,17 +116,8 @@ class Entry:
             devices = f"create_hybrid_device_mesh({within}, {across}"
         return f"Mesh(mesh_utils.{devices}, allow_split_physical_axes=True), {tuple(candidate.mesh)})"
 
-    @property
-    def tokens_per_second(self) -> float | None:
-        if not (self.figures and self.figures.step_seconds and self.tokens):
-            return None
-        return self.tokens / self.figures.step_seconds
-
-    @property
-    def dollars_per_million_tokens(self) -> float | None:
-        if not (self.tokens_per_second and self.dollars_per_hour):
-            return None
-        return dollars_per_million_tokens(self.dollars_per_hour, self.tokens_per_second)
+    def _seconds_and_chips(self) -> tuple[float, int]:
+        return self.figures.step_seconds if self.figures else 0, self.machine.chips
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -143,11 +131,8 @@ class Entry:
             "across_slices": self.candidate.across_slices,
             "on_chip": self.candidate.on_chip,
             "choices": self.candidate.choices,
-            "tokens": self.tokens or None,
-            "tokens_from": self.tokens_from,
+            **self._throughput_dict(),
             "marks": self.marks,
-            "tokens_per_second": self.tokens_per_second,
-            "dollars_per_million_tokens": self.dollars_per_million_tokens,
             "fit": self.figures.fit(self.machine) if self.figures else None,
             "on_frontier": self.on_frontier,
             "tied_with": self.tied_with,

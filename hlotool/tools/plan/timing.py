@@ -93,6 +93,7 @@ def _figures(result: Estimate, candidate: Candidate, replicated: int) -> Figures
         peak_hbm_bytes=result.peak_hbm_bytes,
         peak_hbm_bytes_range=result.peak_hbm_bytes_range,
         matmul_flops=result.matmul_flops,
+        mfu=result.mfu,
         breakdown=result.breakdown,
         waits=waits,
         errors=dict(result.errors),

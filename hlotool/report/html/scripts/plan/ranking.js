@@ -31,6 +31,8 @@ function rankingTable(ranked) {
   const figures = [
     numberColumn("Tokens/s", (entry) => entry.tokens_per_second, countText),
     numberColumn("$/Mtok", (entry) => entry.dollars_per_million_tokens, threeFigures),
+    numberColumn("Days", (entry) => entry.run_days, threeFigures),
+    numberColumn("MFU", (entry) => entry.estimate.mfu, percentText),
     numberColumn("Step", (entry) => entry.estimate.step_seconds, secondsText),
     numberColumn("Peak HBM", (entry) => entry.estimate.peak_hbm_bytes, bytesText),
   ];

@@ -9,9 +9,12 @@ addView("overview", "Overview", (view) => {
     `${summary.stage} dump`,
     `${bytesText(summary.vmemLimit)} scoped VMEM`,
     `collectives ${summary.collectives}`,
+    ...(summary.tokens ? [`${countText(summary.tokens)} tokens a step, from ${summary.tokensFrom}`] : []),
     "modelled, for one device and one step",
   ];
   const incomplete = summary.unmodelled.length ? ", without what is not modelled" : "";
+  const executed = percentText(summary.mfu) === percentText(summary.utilisation) ? "" : `; ${percentText(summary.utilisation)} with repeated and wasted work`;
+  const cost = [summary.dollarsPerMillion && `$${threeFigures(summary.dollarsPerMillion)} a million`, summary.run];
   const [peakTitle, peakTone] = FIT[summary.fit];
   const named = summary.breakdown.filter(([, seconds]) => seconds >= summary.seconds / 2000);
   view.element.append(
@@ -19,7 +22,8 @@ addView("overview", "Overview", (view) => {
     el("p.hint", facts.join(" \u00b7 ")),
     el("div.figures",
       figureCard("Step time", secondsText(summary.seconds), likelyText(summary.range, secondsText) + incomplete),
-      figureCard("Utilisation", percentText(summary.utilisation), `of bf16 peak, ${flopsText(summary.matmulFlops)}`),
+      figureCard("MFU", percentText(summary.mfu), `of bf16 peak, ${flopsText(summary.modelFlops)}${executed}`),
+      summary.chipTokensPerSecond && figureCard("Tokens a second for a chip", threeFigures(summary.chipTokensPerSecond), cost.filter(Boolean).join("; ")),
       figureCard("Exposed collectives", secondsText(summary.exposedSeconds), `${shareText(summary.exposedSeconds)} of the step`),
       figureCard(peakTitle, bytesText(summary.peakBytes), `of ${bytesText(summary.capacity)}, ${likelyText(summary.peakRange, bytesText)}`, peakTone)),
     el("section",
