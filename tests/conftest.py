@@ -12,6 +12,7 @@ from hlotool.cli import main
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["HLOTOOL_JIT_CACHE"] = "off"  # the tests of the cache give it a folder of their own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

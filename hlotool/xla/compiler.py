@@ -84,12 +84,20 @@ def _assign(program: Program, devices: list[Any]) -> list[Any]:
         return devices  # they don't form a box
 
 
-def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> Any:
-    client = devices[0].client
+def cpu_job(program: Program, options: dict[str, Any]) -> tuple[bytes, Any]:
+    """What `compile_for_cpu` hands to XLA, for a child without JAX. This one is safe in any process."""
+    with mlir.make_ir_context():
+        module = ir.Module.parse(program.stablehlo)
+        _prepare_as_for_tpu(module)
+        settings = _settings(program, [0] * program.devices, options | _KEEP_PLACEMENTS, None)
+        return mlir.module_to_bytecode(module), settings
+
+
+def _settings(program: Program, device_ids: list[int], options: dict[str, Any], client: Any) -> Any:
     settings = compiler.get_compile_options(
         num_replicas=1,
-        num_partitions=len(devices),
-        device_assignment=np.array([[device.id for device in devices]]),
+        num_partitions=len(device_ids),
+        device_assignment=np.array([device_ids]),
         env_options_overrides=options,
         backend=client,
     )
@@ -97,6 +105,12 @@ def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> A
     settings.parameter_is_tupled_arguments = program.tupled_arguments
     settings.executable_build_options.allow_spmd_sharding_propagation_to_parameters = program.free_inputs
     settings.executable_build_options.allow_spmd_sharding_propagation_to_output = program.free_outputs
+    return settings
+
+
+def _compile(program: Program, devices: list[Any], options: dict[str, Any]) -> Any:
+    client = devices[0].client
+    settings = _settings(program, [device.id for device in devices], options, client)
     with mlir.make_ir_context():
         module = ir.Module.parse(program.stablehlo)
         if client.platform == "cpu":

@@ -64,10 +64,10 @@ def integers_passed(computation: Any, args: Sequence[Any]) -> dict[int, tuple[in
     return found
 
 
-def program_of(computation: Any, *, keep_device_order: bool = False) -> Program:
+def program_of(computation: Any, *, keep_device_order: bool = False, keep_callbacks: bool = False) -> Program:
     """`computation` is a `pxla.MeshComputation`: what `jax.stages.Lowered` wraps."""
     facts = computation.compile_args
-    if facts["host_callbacks"]:
+    if facts["host_callbacks"] and not keep_callbacks:
         raise _callback_error()
     free_inputs, free_outputs = pxla.get_prop_to_input_output(
         facts["in_shardings"], facts["out_shardings"], len(facts["ordered_effects"])

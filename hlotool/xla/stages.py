@@ -130,7 +130,9 @@ class PartitionerWatch:
 
     def run(self, function: str, *args: Any, **options: Any) -> Any:
         """Compiles in a child, which is stopped once the partitioner is done. `args` hold our `options`."""
-        run_in_child(f"{_COMPILER}:{function}", *args, until=self.poll, **options)
+        run_in_child(
+            function if ":" in function else f"{_COMPILER}:{function}", *args, until=self.poll, **options
+        )
         if self._module is None:
             raise HloError(
                 "XLA compiled the module without dumping what its partitioner made",

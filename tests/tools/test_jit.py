@@ -6,6 +6,10 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hlotool
+from hlotool.passes.choosing import choose_passes
+from hlotool.passes.overdecompose import OverDecompose
+from hlotool.tools.jit.planning import Planner
+from hlotool.xla.jit.step import Step
 
 BOTH = ["decompose-collectives", "over-decompose"]
 
@@ -67,15 +71,7 @@ def test_as_a_decorator_on_one_device_with_a_program_for_each_signature():
     assert float(jax.jit(scaled.__wrapped__, static_argnums=1)(1.0, 2)) == pytest.approx(2 * np.tanh(1))
 
 
-def test_what_it_cannot_carry_is_said():
-    def noisy(x):
-        jax.debug.print("{}", x)
-        return x
-
-    with pytest.raises(hlotool.HloError, match="calls back into Python"):
-        hlotool.jit(noisy)(1.0)
-    with pytest.raises(hlotool.HloError, match="outermost"):
-        jax.grad(hlotool.jit(jnp.sin))(1.0)
+def test_passes_that_cannot_work_are_named():
     with pytest.raises(hlotool.HloError, match="no-such-pass"):
         hlotool.jit(jnp.sin, ["no-such-pass"])
     with pytest.warns(UserWarning, match="order set here is lost"):
@@ -122,23 +118,42 @@ def test_the_tpu_compiler_takes_the_rewritten_program(chip, tpu_mesh, sample_mod
     assert opcode_count(compiled, "all-gather") == 0
 
 
-def test_chunks_get_the_flags_that_let_them_overlap(samples):
-    from hlotool.passes.overdecompose import OverDecompose
-    from hlotool.tools.jit.planning import Planner
-    from hlotool.xla.jit.lowering import _beside
-
+@pytest.fixture(scope="module")
+def plan(samples):
     module = hlotool.load(samples / "dumps/ffn_tensor_parallel.partitioned.hlo.xz")
+
+    def plan(pipeline, users=None, **options):
+        planner = Planner(pipeline, False, True, None, {"chip": "v6e", **options}, wants_report=True)
+        return planner.plan(Step(module.copy, 4, flags=users or {}))
+
+    plan.module = module
+    return plan
+
+
+def test_chunks_get_the_flags_that_let_them_overlap(plan):
     offload = "xla_tpu_enable_sparse_core_collective_offload_all_reduce"
-
-    def flags(pipeline, **options):
-        return Planner(pipeline, False, True, None, options, wants_report=False).plan(module)[1]
-
-    ours = flags([OverDecompose(chunks=2)], chip="v6e")
+    halves = [OverDecompose(chunks=2)]
+    ours = plan(halves).flags
     assert ours[offload] is True
-    assert flags([OverDecompose(chunks=2)], chip="v6e", collectives="as-compiled") == {}
-    assert flags([], chip="v6e", vmem_limit="64MiB") == {"xla_tpu_scoped_vmem_limit_kib": 65536}
-    assert _beside(ours, {"xla_tpu_scoped_vmem_limit_kib": 1}) == ours
-    assert _beside(ours, {"xla_tpu_enable_async_collective_fusion": "true"}) == {}
+    assert plan(halves, collectives="as-compiled").flags == {}
+    assert plan([], vmem_limit="64MiB").flags == {"xla_tpu_scoped_vmem_limit_kib": 65536}
+    assert plan(halves, {"xla_tpu_scoped_vmem_limit_kib": 32768}, vmem_limit="64MiB").flags == ours
+    assert plan(halves, {"xla_tpu_enable_async_collective_fusion": "true"}).flags == {}
+
+
+@pytest.mark.parametrize("users", [{}, {"xla_tpu_enable_async_collective_fusion": "false"}])
+def test_the_gain_is_that_of_the_program_and_flags_that_the_compiler_gets(plan, users):
+    found = plan([OverDecompose(chunks=2)], users)
+    before = hlotool.estimate(plan.module, chip="v6e", flags=users)
+    after = hlotool.estimate(found.module, chip="v6e", flags=found.flags | users)
+    assert found.report.seconds == pytest.approx((before.step_seconds, after.step_seconds), rel=0.01)
+    assert (after.step_seconds < before.step_seconds) == (not users)
+
+
+def test_what_xla_redoes_earns_nothing(plan):
+    report = plan(choose_passes("fusion,schedule")).report
+    assert [done.changed for done in report.passes] == [True, True]
+    assert report.seconds[0] == report.seconds[1]
 
 
 @pytest.mark.tpu
@@ -151,20 +166,22 @@ def test_operations_that_stablehlo_lacks_reach_the_tpu_compiler(tpu_mesh):
         return jax.lax.top_k(x, 2), jnp.cumsum(x, 1), jnp.argmax(x), jnp.cosh(x), grouped
 
     compiled = (
-        hlotool.jit(unusual, []).lower(jax.ShapeDtypeStruct((32, 128), "float32", sharding=rows)).compile()
+        hlotool.jit(unusual, [], force=True)
+        .lower(jax.ShapeDtypeStruct((32, 128), "float32", sharding=rows))
+        .compile()
     )
     assert opcode_count(compiled, "erf") == 1
 
 
 def test_an_initializer_has_sharded_results_and_no_sharded_argument():
     sharding = NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[:4]), ("a",)), PartitionSpec("a"))
-    found = hlotool.jit(lambda start: start + jnp.arange(8), out_shardings=sharding)(10)
+    found = hlotool.jit(lambda start: start + jnp.arange(8), [], force=True, out_shardings=sharding)(10)
     assert (found.tolist(), found.sharding) == (list(range(10, 18)), sharding)
 
 
 def test_an_argument_in_another_layout_gets_a_program_of_its_own():
     x = jnp.arange(6.0).reshape(2, 3)
     x = jax.device_put(x, x.sharding)
-    doubled = hlotool.jit(lambda x: x * 2)
+    doubled = hlotool.jit(lambda x: x * 2, [], force=True)
     for given in (x, jax.device_put(x, Format(Layout((1, 0)), x.sharding))):
         assert doubled(given).tolist() == [[0, 2, 4], [6, 8, 10]]

@@ -6,6 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from hlotool.hlo import Module
@@ -13,6 +14,8 @@ from hlotool.machine.options import ModelOptions, options_of
 from hlotool.passes.choosing import PassLike, choose_passes
 from hlotool.tools.jit.planning import DECOMPOSITIONS, Planner
 from hlotool.tools.opt import Optimization
+from hlotool.xla.jit.notices import Notices
+from hlotool.xla.jit.step import Step
 
 _REDONE_BY_XLA = {
     "fusion": "XLA fuses the program again, so the fusions made here are not the ones that run",
@@ -45,15 +48,18 @@ def jit(
             warnings.warn(f"hlotool.jit: {_REDONE_BY_XLA[chosen.name]}", stacklevel=2)
     machine: Any = {name: options.pop(name) for name in options_of(ModelOptions).keys() & options.keys()}
 
-    may_reorder = passes is None and not force
-    planner = Planner(pipeline, may_reorder, force, dump_to, machine, wants_report=on_rewrite is not None)
+    folder = None if dump_to is None else Path(dump_to)
+    planner = Planner(pipeline, passes is None and not force, force, folder, machine, on_rewrite is not None)
+    notices = Notices(getattr(function, "__name__", "the function"))
 
-    def rewrite(module: Module) -> tuple[Module, dict[str, Any]]:
-        outcome, tpu_flags = planner.plan(module)
-        if on_rewrite:
-            on_rewrite(outcome)
-        return outcome.module, tpu_flags
+    def rewrite(step: Step) -> tuple[Module | None, dict[str, Any]]:
+        plan = planner.plan(step)
+        if plan.why_not:
+            notices.not_rewritten(plan.why_not)
+        if on_rewrite and plan.report:
+            on_rewrite(plan.report)
+        return plan.module, plan.flags
 
     from hlotool.xla.jit.function import RewrittenFunction  # imports JAX
 
-    return RewrittenFunction(function, rewrite, options)
+    return RewrittenFunction(function, rewrite, notices, options)

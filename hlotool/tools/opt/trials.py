@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -46,14 +46,14 @@ class Trials:
     """Runs pipelines on one module, and remembers each step, which other pipelines may share."""
 
     def __init__(self, start: Module, force: bool, options: ModelOptions) -> None:
-        self.start, self._force, self._options = start, force, options
+        self.start, self._force, self.options = start, force, options
         self._steps: list[tuple[Module, Pass, tuple[Module, PassReport]]] = []
         self._estimates: dict[tuple[Module, bool], Estimate] = {}
         self._taken_apart: dict[Module, Module] = {}
 
     @cached_property
     def cost(self) -> CostModel:
-        return RememberingModel(cost_model(self.start, **self._options))
+        return RememberingModel(cost_model(self.start, **self.options))
 
     def run(self, pipeline: Sequence[Pass], dump_to: Path | None = None, *, reuse: bool = False) -> Outcome:
         outcome = Outcome((self.start,))
@@ -64,8 +64,7 @@ class Trials:
             step = next((done for m, p, done in self._steps if reuse and m is source and p == chosen), None)
             if step is None:
                 dump = partial(_dump, dump_to, number, name_of(chosen)) if dump_to else None
-                context = PassContext(lambda: self.cost, force=self._force)
-                step = run_pass(source, chosen, context, to_dataflow, dump=dump)
+                step = self.run_one(source, chosen, dump)
                 self._steps.append((source, chosen, step))
                 if step[0].is_scheduled and not source.is_scheduled:
                     step[0].hints["scheduler"] = "hlotool"  # so that it isn't taken for the compiler's work
@@ -73,6 +72,12 @@ class Trials:
                     self._keep_machine(step[0])
             outcome = Outcome((*outcome.modules, step[0]), (*outcome.reports, step[1]))
         return outcome
+
+    def run_one(
+        self, source: Module, chosen: Pass, dump: Callable[[str], None] | None
+    ) -> tuple[Module, PassReport]:
+        context = PassContext(lambda: self.cost, force=self._force)
+        return run_pass(source, chosen, context, to_dataflow, dump=dump)
 
     def in_best_order(self, pipeline: Sequence[Pass]) -> tuple[Pass, ...]:
         """Of the two decompositions that lead it, the first takes the collectives that suit both."""
@@ -86,7 +91,7 @@ class Trials:
 
     def _keep_machine(self, result: Module) -> None:
         """A rewrite may remove the replica groups or the configs that the machine was read from."""
-        before, after = self.cost.machine, machine_for(result, self._options)[0]
+        before, after = self.cost.machine, machine_for(result, self.options)[0]
         if before.mesh and after.mesh != before.mesh:
             result.hints["mesh"] = ",".join(map(str, before.mesh))
         if after.vmem_limit != before.vmem_limit:
@@ -98,9 +103,9 @@ class Trials:
             # One model for all, where they are for one machine: it remembers routes, tiles and kernels.
             is_alike = (
                 not self.start.is_scheduled
-                and machine_for(module, self._options)[0].mesh == self.cost.machine.mesh
+                and machine_for(module, self.options)[0].mesh == self.cost.machine.mesh
             )
-            cost = self.cost if is_alike else cost_model(module, **self._options)
+            cost = self.cost if is_alike else cost_model(module, **self.options)
             self._estimates[key] = estimate_once_compiled(module, cost, as_is=as_is)
         return self._estimates[key]
 

@@ -2,47 +2,53 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import hashlib
 import inspect
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from hlotool.hlo import HloError
 from hlotool.xla.environment import protect_process
-from hlotool.xla.jit.lowering import Rewrite, rewritten
+from hlotool.xla.jit.lowering import Replacement, replacement_for
+from hlotool.xla.jit.notices import Notices
+from hlotool.xla.jit.step import Rewrite
 
 protect_process()
 
 import jax  # noqa: E402
+from jax._src import core  # noqa: E402
 from jax._src import mesh as mesh_lib  # noqa: E402
 
 
 class RewrittenFunction:
-    def __init__(self, function: Callable[..., Any], rewrite: Rewrite, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], rewrite: Rewrite, notices: Notices, options: Mapping[str, Any]
+    ) -> None:
         """A function that is jitted already keeps its own options, unless others are given."""
         is_jitted = hasattr(function, "_jit_info") and not options
         self._jitted: Any = function if is_jitted else jax.jit(function, **options)
-        self._rewrite = rewrite
-        self._lowered: dict[Hashable, Any] = {}  # by program
+        self._rewrite, self._notices = rewrite, notices
+        self._replacements: dict[Hashable, Replacement] = {}  # by program
         # By trace, so that `jax.clear_caches` clears this too, and then by placement.
         self._compiled: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
         functools.update_wrapper(self, inspect.unwrap(function) if is_jitted else function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            return self._jitted(*args, **kwargs)
+        if not core.trace_state_clean():
+            return self._call_as_jax_does(args, kwargs)
         dynamic_args, dynamic_kwargs = self._without_static(args, kwargs)
         leaves, tree = jax.tree.flatten((dynamic_args, dynamic_kwargs))
-        self._refuse_tracers(leaves)
-        traced = self._jitted.trace(*args, **kwargs)
+        traced = self.trace(*args, **kwargs)
         # JAX caches the trace under the static arguments, types and settings. Placement is ours to add.
         compiled = self._compiled.setdefault(traced.jaxpr, {})
         key = (tree, mesh_lib.get_concrete_mesh(), *map(_placement, leaves))
         if key not in compiled:
-            self._refuse_tracers(traced._consts)
-            compiled[key] = self._rewritten(traced.lower()).compile()
+            compiled[key] = traced.lower().compile()
         return compiled[key](*dynamic_args, **dynamic_kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -59,24 +65,19 @@ class RewrittenFunction:
         return self._jitted.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
-        self._lowered.clear()
+        self._replacements.clear()
         self._compiled.clear()
 
     def _rewritten(self, lowered: Any) -> Any:
         computation, facts = lowered._lowering, lowered._lowering.compile_args
         key = (
             hashlib.sha256(lowered.as_text().encode()).digest(),
-            (lowered.in_tree, lowered.out_tree, frozenset(facts["kept_var_idx"])),
-            (*facts["all_args_info"].in_avals, *facts["global_out_avals"]),
             (computation._device_list, facts["committed"], *computation._platforms),
-            tuple(map(id, computation.const_args)),
         )
-        if key not in self._lowered:
-            self._lowered[key] = rewritten(lowered, self._rewrite)
-        # A lowering keeps its executable, which must not cross into or out of `inside_xla`.
-        fresh = copy.copy(self._lowered[key])
-        fresh._lowering = copy.copy(fresh._lowering)
-        return fresh
+        # Only the program is shared: constants, callbacks and pytrees may differ under the same text.
+        if key not in self._replacements:
+            self._replacements[key] = replacement_for(computation, self._rewrite)
+        return self._replacements[key].put_into(lowered)
 
     def _without_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         info = self._jitted._jit_info
@@ -86,13 +87,19 @@ class RewrittenFunction:
             {name: value for name, value in kwargs.items() if name not in info.static_argnames},
         )
 
-    def _refuse_tracers(self, values: Any) -> None:
-        if any(isinstance(value, jax.core.Tracer) for value in values):
-            raise HloError(
-                "a function from hlotool.jit was called inside jax.jit, grad, vmap, scan or shard_map",
-                hint="Its program is already partitioned, so JAX can't transform it. Apply hlotool.jit last, "
-                "to the outermost function.",
+    def _call_as_jax_does(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A partitioned program can't be transformed, nor be part of an unpartitioned one."""
+        callers = {
+            (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+            for frame, _ in traceback.walk_stack(None)
+        }
+        runs_nothing = any(home.startswith("jax.") and name == "eval_shape" for home, name in callers)
+        if not runs_nothing and (__name__, "trace") not in callers:  # or an outer one rewrites it all
+            self._notices.not_rewritten(
+                "inside jax.jit, grad, vmap, scan or shard_map no pass runs. "
+                "Apply hlotool.jit last, to the outermost function"
             )
+        return self._jitted(*args, **kwargs)
 
 
 class _Traced:

@@ -6,16 +6,18 @@ All around the program stays JAX's own: pytrees, dropped arguments, keys, donati
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from hlotool.hlo import HloError, Module
 from hlotool.machine.chip import chip_of_device_kind
-from hlotool.machine.flags import COLLECTIVE_FLAGS
 from hlotool.xla.dtypes import numpy_dtype
 from hlotool.xla.embedding import embed
 from hlotool.xla.environment import protect_process
 from hlotool.xla.jit.partitioning import Partitioned, partition
+from hlotool.xla.jit.step import Rewrite, Step
 from hlotool.xla.lowering import mesh_of, program_of
 from hlotool.xla.markers import replace_markers
 from hlotool.xla.portable import portable
@@ -25,43 +27,70 @@ protect_process()
 import jax  # noqa: E402
 from jax._src.lib.mlir import ir  # noqa: E402
 
-Rewrite = Callable[[Module], tuple[Module, dict[str, Any]]]
-"""Gives the new module, and flags for the TPU compiler."""
-
 _SHARDING_ATTRIBUTES = ("sdy.sharding", "mhlo.sharding")
 
 
-def rewritten(lowered: Any, rewrite: Rewrite) -> Any:
-    computation = lowered._lowering
+@dataclass(frozen=True)
+class Replacement:
+    stablehlo: Any = None
+    flags: tuple[tuple[str, Any], ...] = ()
+
+    def put_into(self, lowered: Any) -> Any:
+        """A copy without the executable, which must not cross into or out of `inside_xla`."""
+        result = copy.copy(lowered)
+        result._lowering = computation = copy.copy(lowered._lowering)
+        computation._executable = None
+        computation._compiler_options_kvs += self.flags
+        if self.stablehlo is not None:
+            computation._hlo = self.stablehlo
+        return result
+
+
+def replacement_for(computation: Any, rewrite: Rewrite) -> Replacement:
     mesh = mesh_of(computation)
-    if unsupported := next(_unsupported(computation, mesh), None):
-        raise HloError(
-            f"hlotool.jit can't rewrite {computation._name}: it {unsupported}",
-            hint="Take that out of the function, or run the passes with hlotool.inside_xla.",
-        )
-    program = program_of(computation)
-    before = partition(program, mesh)
-    before.module.hints.update(_machine_hints(computation, mesh))
-    after, tpu_flags = rewrite(before.module.copy())
+    devices = computation._device_list
+    chip = chip_of_device_kind(devices[0].device_kind) if devices else None
+    program = program_of(computation, keep_callbacks=True)
+    before = functools.cache(lambda: partition(program, mesh))
+
+    def module() -> Module:
+        if obstacle := next(_obstacles(computation, mesh), None):
+            raise HloError(
+                f"it {obstacle}",
+                source=computation._name,
+                hint="Take that out of the function, or run the passes with hlotool.inside_xla.",
+            )
+        found = before().module.copy()
+        found.hints["partitioner"] = "cpu"
+        if chip:
+            found.hints["chip"] = chip.name
+        if mesh is not None:
+            found.hints["mesh"] = ",".join(map(str, mesh.axis_sizes))
+        return found
+
+    after, tpu_flags = rewrite(
+        Step(module, program.devices, chip.name if chip else None, program.tpu_flags())
+    )
+    is_for_tpu = "tpu" in computation._platforms
+    flags = tuple(tpu_flags.items()) if is_for_tpu else ()
+    if after is None:
+        return Replacement(None, flags)
     after = portable(after)
-    _check_signature(portable(before.module), after)
-    replacement = copy.copy(computation)
-    if "tpu" in computation._platforms:
-        replacement._compiler_options_kvs += tuple(_beside(tpu_flags, program.tpu_flags()).items())
-    else:
+    _check_signature(portable(before().module), after)
+    if not is_for_tpu:
         replace_markers(after)
-    replacement._hlo = _lower(after, before, computation, mesh)
-    replacement._executable = None
-    _copy_signature_notes(computation.stablehlo(), replacement._hlo)
-    result = copy.copy(lowered)
-    result._lowering = replacement
-    return result
+    stablehlo = _lower(after, before(), computation, mesh)
+    _copy_signature_notes(computation.stablehlo(), stablehlo)
+    return Replacement(stablehlo, flags)
 
 
-def _unsupported(computation: Any, mesh: Any) -> Iterator[str]:
+def _obstacles(computation: Any, mesh: Any) -> Iterator[str]:
     facts = computation.compile_args
-    if facts["host_callbacks"] or facts["ordered_effects"]:
-        yield "calls back into Python (jax.debug.print, pure_callback, io_callback or custom_partitioning)"
+    if facts["ordered_effects"]:
+        yield "has an ordered callback"
+    # Elsewhere a callback is a transfer to the host, which the CPU's partitioner doesn't know.
+    if facts["host_callbacks"] and set(computation._platforms) != {"cpu"}:
+        yield "calls back into Python, as jax.debug.print does"
     if facts["keepalive"]:
         yield "uses custom_partitioning, which calls back into Python"
     shardings = [*facts["in_shardings"], *facts["out_shardings"]]
@@ -72,22 +101,6 @@ def _unsupported(computation: Any, mesh: Any) -> Iterator[str]:
         yield "takes or returns an unreduced array"
     if mesh is None and facts["num_devices"] > 1:
         yield "spans several devices without a jax.sharding.Mesh"
-
-
-def _beside(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
-    """The user's flags win. Those on collectives depend on each other, so one of theirs ousts ours."""
-    on_collectives = {name for flags in COLLECTIVE_FLAGS.values() for name in flags}
-    taken = users.keys() | (on_collectives if users.keys() & on_collectives else set())
-    return {name: value for name, value in ours.items() if name not in taken}
-
-
-def _machine_hints(computation: Any, mesh: Any) -> dict[str, str]:
-    hints = {"partitioner": "cpu"}
-    if computation._device_list and (chip := chip_of_device_kind(computation._device_list[0].device_kind)):
-        hints["chip"] = chip.name
-    if mesh is not None:
-        hints["mesh"] = ",".join(map(str, mesh.axis_sizes))
-    return hints
 
 
 def _check_signature(before: Module, after: Module) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hlotool.hlo import HloError, Module, parse
+from hlotool.xla.compiler import cpu_job
 from hlotool.xla.convert import proto_to_text
 from hlotool.xla.environment import protect_process
+from hlotool.xla.jit.cache import remembered
 from hlotool.xla.program import Program
-from hlotool.xla.stages import PartitionerWatch, partitioned_text
+from hlotool.xla.stages import PartitionerWatch
 
 protect_process()
 
@@ -25,14 +28,11 @@ class Partitioned:
 
 
 def partition(program: Program, mesh: Any) -> Partitioned:
-    """In a child process, which is stopped as soon as the partitioner is done."""
-    program = replace(program, tupled_arguments=False)
+    program = replace(program, tupled_arguments=False, compiler_options={}, libtpu_flags=None)
+    key = repr(replace(program, stablehlo=b"")), program.stablehlo, os.environ.get("XLA_FLAGS", "")
+    proto = remembered(lambda: _partitioned_proto(program), *key)
     if program.devices == 1:
-        return Partitioned(parse(partitioned_text(program), program.name))
-    # Only the proto says how the results are sharded.
-    with PartitionerWatch(program.devices, as_proto=True) as watch:
-        doing = f"partitioning {program.name}"
-        proto = watch.run("compile_for_cpu", program, watch.options, doing=doing, timeout=None)
+        return Partitioned(parse(proto_to_text(proto), program.name))
     native = _hlo.HloModule.from_serialized_hlo_module_proto(proto)
     module = parse(proto_to_text(proto), program.name)
     # The proto doesn't count the devices, and a module with no sharded argument may not show them.
@@ -46,6 +46,16 @@ def partition(program: Program, mesh: Any) -> Partitioned:
     count = len(list(module.entry.root.shape.leaves()))
     # A tuple whose elements are all sharded alike may have one sharding.
     return Partitioned(module, tuple(arguments), tuple(results * count if len(results) == 1 else results))
+
+
+def _partitioned_proto(program: Program) -> bytes:
+    """From a child process, which is stopped as soon as the partitioner is done.
+
+    Only the proto says how the results are sharded.
+    """
+    with PartitionerWatch(program.devices, as_proto=True) as watch:
+        call = "hlotool.xla.jit.child:compile_for_cpu", *cpu_job(program, watch.options)
+        return bytes(watch.run(*call, doing=f"partitioning {program.name}", timeout=None))
 
 
 def _leaves(proto: Any) -> list[Any]:
@@ -62,7 +72,7 @@ def _specs(shardings: list[Any], mesh: Any) -> list[Any]:
             specs += parse_flatten_op_sharding(leaf, mesh)
         except Exception as error:  # JAX has a different one for each way in which they can disagree
             raise HloError(
-                f"hlotool.jit can't express the sharding {leaf} on the mesh {dict(mesh.shape)}",
+                f"the sharding {leaf} can't be expressed on the mesh {dict(mesh.shape)}",
                 hint="Shard all arguments and results over one mesh, and give out_shardings.",
             ) from error
     return specs
