@@ -271,3 +271,11 @@ def test_the_default_pipeline_drops_a_pass_that_outgrows_hbm(monkeypatch):
     result = hlotool.run_passes(module_of(PROGRAM), chip="v6e")
     assert not result.module.find("iota")
     assert "no longer fit" in result.notes[0]
+
+
+def test_a_compiled_dump_that_tells_no_vmem_limit_keeps_the_given_one():
+    module = module_of(PROGRAM, header=", is_scheduled=true")
+    planned = hlotool.run_passes(module, "fusion", chip="v6e", vmem_limit="96MiB")
+    again = hlotool.estimate(hlotool.parse(str(planned.module)))
+    assert again.machine.vmem_limit == 96 << 20
+    assert again.step_seconds == planned.seconds_as_written[1]

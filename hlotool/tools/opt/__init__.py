@@ -119,10 +119,11 @@ def keep_machine(result: Module, source: Module, **options: Unpack[ModelOptions]
     """Writes the machine that the options describe into the result, so that it needn't be given again."""
     if not any(options.get(name) not in (None, "as-compiled", {}) for name in options_of(MachineOptions)):
         return
-    machine, hints = machine_for(source, options)[0], result.hints
+    (machine, compiled_limit), hints = machine_for(source, options), result.hints
     record_machine(result, machine)
     # A compiled module's limit says how its tiles were chosen, which only compiling it again would change.
-    if stage(result) == "compiled" and "scheduler" not in hints:
+    # Where the dump doesn't tell it, the given limit is taken to be that one.
+    if compiled_limit and stage(result) == "compiled" and "scheduler" not in hints:
         result.hints.pop("vmem_limit", None)
     if "vmem_limit" in hints and hints.get("chip", machine.chip.name) == machine.chip.name:
         result.hints.setdefault("vmem_limit", hints["vmem_limit"])
