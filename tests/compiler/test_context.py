@@ -23,10 +23,10 @@ def test_a_pass_is_told_what_analyze_says(samples, options):
     assert seconds == hlotool.estimate(module, **options).step_seconds
 
 
-def test_before_fusion_and_schedule_it_is_told_what_analyze_says_of_the_output(samples):
+def test_later_passes_that_xla_redoes_do_not_change_the_answer(samples):
     module = hlotool.load(samples / "dumps/ffn_tensor_parallel.partitioned.hlo.xz")
     seconds, result = asked_by_a_pass(module, ["fusion", "schedule"])
-    assert seconds == hlotool.estimate(result).step_seconds < hlotool.estimate(module).step_seconds
+    assert seconds == hlotool.estimate(module).step_seconds > hlotool.estimate(result).step_seconds
 
 
 def test_a_pass_may_run_others_like_xla_in_a_context_of_its_own(samples):
