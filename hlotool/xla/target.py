@@ -26,6 +26,10 @@ class Target:
     slices: int
     devices: int  # over all slices
 
+    def __str__(self) -> str:
+        slices = f"{self.slices} slices of " if self.slices > 1 else ""
+        return f"{slices}{self.chip.name} {'x'.join(map(str, self.topology))} ({self.devices} devices)"
+
     @property
     def device_kind(self) -> str:
         return self.chip.device_kinds[0]

@@ -6,11 +6,12 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.integer_text import values_hint
+from hlotool.machine.chip import load_chip
 from hlotool.machine.flag_text import read_flags, to_hint
 from hlotool.machine.flags import VMEM_LIMIT_FLAG, flags_for_collectives
 from hlotool.machine.machine import Machine, given_topology, resolve_machine
@@ -19,7 +20,7 @@ from hlotool.tools.dump.values import deciding_values
 from hlotool.xla import stages
 from hlotool.xla.environment import require_libtpu
 from hlotool.xla.program import Program
-from hlotool.xla.script.capture import Script, capture, find_script, requested_devices
+from hlotool.xla.script.capture import Capture, Script, capture, find_script, requested_devices
 from hlotool.xla.target import Target
 
 STAGES = ("lowered", "partitioned", "compiled")
@@ -75,11 +76,23 @@ def dump_script(
     job = _Job(stage, partitioner, dict(options), dict(compiler_options or {}), timeout, log)
     found = find_script(script, as_module=as_module)
     machine = job.machine(_devices_for(found, options.get("mesh"), options.get("slices")))
-    log(f"Running {found} on a stand-in for {_describe(machine)}")
-    for assumption in machine.assumptions:
-        log(f"note: {assumption}")
     choice = None if module is None else str(module)
-    captured = capture(found, args, target_of(machine), choice=choice, on_output=log, timeout=timeout)
+    for may_restart in (True, False):
+        target = target_of(machine)
+        log(f"Running {found} on a stand-in for {target}")
+        for assumption in machine.assumptions:
+            log(f"note: {assumption}")
+        captured = capture(
+            found, args, target, choice=choice, on_output=log, timeout=timeout, may_restart=may_restart
+        )
+        if isinstance(captured, Capture):
+            break
+        log(f"note: The script asks for {captured}, so it starts again.")
+        job = replace(job, machine_options=_filled(job.machine_options, captured))
+        machine = job.machine(captured.devices)
+        if captured.devices == machine.chips * machine.chip.cores:  # a device for each core, megacore or not
+            machine = resolve_machine(captured.devices, **job.machine_options)
+    assert isinstance(captured, Capture)
     for note in captured.notes:
         log(f"note: {note}")
     return job.text(captured.program, machine)
@@ -141,7 +154,7 @@ class _Job:
                 program, options, tpu=tpu if self.needs_libtpu else None, timeout=self.timeout
             )
         else:
-            self.log(f"Compiling {program.name} for {_describe(machine)}")
+            self.log(f"Compiling {program.name} for {tpu}")
             text = stages.compiled_text(program, options, tpu=tpu, timeout=self.timeout)
         header, _, body = text.partition("\n")
         comment = self._comment(program, machine, options)
@@ -192,6 +205,16 @@ def _devices_for(script: Script, mesh: str | Sequence[int] | None, slices: int |
     return requested_devices(script) or _DEFAULT_DEVICES * (slices or 1)
 
 
+def _filled(options: Mapping[str, Any], asked: Target) -> dict[str, Any]:
+    """What the user left unsaid is as the script asks."""
+    filled = {"chip": asked.chip, "slices": asked.slices} | {
+        k: v for k, v in options.items() if v is not None
+    }
+    if not given_topology(options) and load_chip(filled["chip"]).device_kinds[0] == asked.device_kind:
+        filled["topology"] = asked.topology
+    return filled
+
+
 def compiler_flags(machine: Machine) -> dict[str, Any]:
     """Those that set the TPU compiler as the machine's options ask."""
     flags: dict[str, Any] = flags_for_collectives(machine.collectives, machine.chip) | dict(machine.flags)
@@ -202,11 +225,6 @@ def compiler_flags(machine: Machine) -> dict[str, Any]:
 
 def target_of(machine: Machine) -> Target:
     return Target(machine.chip, tuple(machine.topology), machine.slices, machine.devices)
-
-
-def _describe(machine: Machine) -> str:
-    slices = f"{machine.slices} slices of " if machine.slices > 1 else ""
-    return f"{slices}{machine.chip.name} {'x'.join(map(str, machine.topology))} ({machine.devices} devices)"
 
 
 def _ignore(line: str) -> None:

@@ -3,6 +3,7 @@
     capture.py      the parent's side, and the only module here that imports no JAX
     runner.py       the child's side: runs the script, and decides when to stop it
     disguise.py     CPU devices that describe themselves as the target's
+    topologies.py   the same devices, for a script that asks libtpu for a slice
     recorder.py     stands between JAX and the execution of each computation
     placeholder.py  arrays with no data
     shardings.py    how the results of a computation that never ran would be sharded

@@ -61,14 +61,19 @@ def capture(
     choice: str | None = None,
     on_output: Callable[[str], None] | None = None,
     timeout: float | None = None,
-) -> Capture:
-    """The computation that `choice` names or numbers, or else the one with the most arithmetic."""
-    captured: Capture = run_in_child(
+    may_restart: bool = False,
+) -> Capture | Target:
+    """The computation that `choice` names or numbers, or else the one with the most arithmetic.
+
+    With `may_restart`, a script that asks JAX for another slice is stopped, and that slice is returned.
+    """
+    captured: Capture | Target = run_in_child(
         "hlotool.xla.script.runner:run_script",
         script,
         list(arguments),
         target,
         choice,
+        may_restart,
         doing=f"running {script}",
         devices=target.devices,
         on_output=on_output,

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax._src import array, core, dtypes, sharding_impls
-from jax._src.interpreters import mlir
+from jax._src import ad_util, array, core, dtypes, sharding_impls
+from jax._src.interpreters import mlir, pxla
 from jax._src.lib.mlir.dialects import hlo
 from jax._src.numpy import array_methods, indexing
 from jax.experimental.layout import Format
@@ -34,6 +34,7 @@ class Placeholder(jax.Array):  # type: ignore[misc]
     sharding = property(lambda self: self._sharding)
     committed = property(lambda self: self._committed)
     format = property(lambda self: Format(None, self.sharding))
+    traceback = None
     is_fully_replicated = property(lambda self: self.sharding.is_fully_replicated)
     device = property(lambda self: self.sharding if len(self.devices()) > 1 else next(iter(self.devices())))
     global_shards = addressable_shards = property(
@@ -51,6 +52,24 @@ class Placeholder(jax.Array):  # type: ignore[misc]
         return placeholder(
             shard, jax.sharding.make_single_device_sharding(self.sharding._device_assignment[index])
         )
+
+    def platform(self) -> str:
+        return "tpu"
+
+    def on_device_size_in_bytes(self) -> int:
+        """Over all devices, without padding."""
+        shard = core.ShapedArray(self.sharding.shard_shape(self.shape), self.dtype)
+        return int(shard.size * self.dtype.itemsize * len(self.devices()))
+
+    def unsafe_buffer_pointer(self) -> int:
+        """Scripts compare these to find arrays that are shared."""
+        return id(self)
+
+    def clone(self) -> Placeholder:
+        return Placeholder(self.aval, self._sharding, self._committed)
+
+    def __reduce__(self) -> Any:
+        return jax.device_put, (self._value,)
 
     def block_until_ready(self) -> Placeholder:
         return self
@@ -85,6 +104,9 @@ class Placeholder(jax.Array):  # type: ignore[misc]
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         zeros = np.broadcast_to(np.zeros((), dtype or self.dtype), self._value.shape)
         return zeros.copy() if copy else zeros
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._value.copy().__dlpack__(**options)
 
     @property
     def _value(self) -> Any:
@@ -121,10 +143,15 @@ def _read_through(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self._value, name)(*args)
 
 
+_EXPORTS = ("item", "tolist", "tobytes", "__buffer__", "__dlpack_device__")
 array_methods._set_array_base_attributes(Placeholder, exclude={"__getitem__"})
 array_methods._set_array_attributes(Placeholder)
-for _name in ("__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "tobytes"):
+for _name in ("__bool__", "__int__", "__float__", "__complex__", "__index__", *_EXPORTS):
     setattr(Placeholder, _name, _read_through(_name))
-core.pytype_aval_mappings[Placeholder] = core.pytype_aval_mappings[array.ArrayImpl]
+for _table in (core.pytype_aval_mappings, ad_util.raw_jaxval_adders):
+    _table[Placeholder] = _table[array.ArrayImpl]
+pxla.shard_arg_handlers[Placeholder] = lambda values, shardings, *_: [
+    placeholder(value.aval, sharding) for value, sharding in zip(values, shardings, strict=True)
+]
 dtypes.register_canonicalize_value_handler(Placeholder, None)
 mlir.register_constant_handler(Placeholder, _lower_as_constant)

@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import array, core, dispatch, pjit, stages
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, pxla
 
 from hlotool.xla.lowering import integers_passed, refusing_callbacks
 from hlotool.xla.script.placeholder import is_placeholder, placeholder
@@ -37,6 +38,7 @@ _PATIENCE_SECONDS = 5
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 _PMAP = str(Path(_JAX_FOLDER, "_src", "pmap.py"))  # it jits its own wrapper of the script's function
 _UNNAMED = "<unnamed function>"
+_IS_REAL = ContextVar("is_real", default=False)
 
 
 class StopScript(BaseException):
@@ -73,6 +75,7 @@ class Recorder:
             ([pjit], "_pjit_call_impl_python", self._call),
             ([stages.Traced], "lower", self._lower_ahead_of_time),
             ([dispatch], "_batched_device_put_impl", self._device_put),
+            ([pxla], "batched_device_put", self._put_shards),
             ([array, jax], "make_array_from_callback", self._from_callback),
             ([array, jax], "make_array_from_single_device_arrays", self._from_shards),
         ]:
@@ -94,6 +97,8 @@ class Recorder:
 
     def _call(self, original: Any, *args: Any, **params: Any) -> Any:
         """Every computation comes through here, down to one eager addition."""
+        if _IS_REAL.get():
+            return original(*args, **params)[0], None, None, []
         jaxpr, name = params["jaxpr"], params["name"]
         source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
         is_jaxs_own = (_JAX_FOLDER in source and _PMAP not in source) or name == _UNNAMED
@@ -103,7 +108,7 @@ class Recorder:
             if recording.computation is computation:
                 recording.note_arguments(args)
         if self._is_cheap(args, params, computation):
-            results = original(*args, **params)[0]
+            results = _really(original, *args, **params)[0]
         else:
             results = _placeholders(jaxpr, computation or self._lower(args, params, record=False))
         return results, None, None, []  # with no executable, JAX's C++ dispatch can't bypass us next time
@@ -170,16 +175,33 @@ class Recorder:
         return _Lowered(lowered, traced.jaxpr, recording, self._count_repeat)
 
     def _device_put(self, original: Any, *values: Any, **lists: Sequence[Any]) -> list[Any]:
+        if _IS_REAL.get():
+            return list(original(*values, **lists))
         results = []
         for index, (value, place) in enumerate(zip(values, lists["devices"], strict=True)):
             aval, sharding = core.shaped_abstractify(value), _destination(value, place)
             if not is_placeholder(value) and self._afford(bytes_of(aval) * sharding.num_devices):
-                results += original(value, **{name: [items[index]] for name, items in lists.items()})
+                results += _really(original, value, **{name: [items[index]] for name, items in lists.items()})
             else:
                 sharding.shard_shape(aval.shape)  # refuses an uneven split, as the real transfer does
                 committed = place is not None or getattr(value, "committed", False)
                 results.append(placeholder(aval, sharding, committed=committed))
         return results
+
+    def _put_shards(
+        self,
+        original: Any,
+        aval: Any,
+        sharding: Any,
+        xs: Any,
+        devices: Any,
+        committed: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Where `jax.device_put_replicated`, `multihost_utils` and their like end."""
+        if any(map(is_placeholder, xs)):
+            return placeholder(aval, sharding, committed=committed)
+        return original(aval, sharding, xs, devices, committed, **options)
 
     def _from_callback(
         self, original: Any, shape: Any, sharding: Any, data_callback: Any, dtype: Any = None
@@ -218,6 +240,15 @@ class _Lowered:
         return self._lowered.out_tree.unflatten(_placeholders(self._jaxpr, self._recording.computation))
 
 
+def _really(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """JAX slices and moves real arrays by computations of its own, whose results must be real too."""
+    before = _IS_REAL.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _IS_REAL.reset(before)
+
+
 _weigh = functools.cache(weigh)
 _result_shardings = functools.cache(result_shardings)
 
@@ -236,7 +267,10 @@ def _destination(value: Any, place: Any) -> Any:
         return place
     if isinstance(place, jax.Device):
         return jax.sharding.make_single_device_sharding(place)
-    return getattr(value, "sharding", None) or jax.sharding.make_single_device_sharding(jax.devices()[0])
+    here = getattr(value, "sharding", None) or jax.sharding.make_single_device_sharding(jax.devices()[0])
+    return (
+        here.with_memory_kind(core.mem_space_to_kind(place)) if isinstance(place, core.MemorySpace) else here
+    )
 
 
 def _wrap(original: Any, replacement: Any) -> Any:

@@ -24,6 +24,7 @@ from hlotool.xla.script.checkpoints import skip_saves
 from hlotool.xla.script.disguise import disguise_devices, disguise_settings
 from hlotool.xla.script.placeholder import Placeholder
 from hlotool.xla.script.recorder import Recorder, Recording, StopScript
+from hlotool.xla.script.topologies import OtherSlice, Topologies
 from hlotool.xla.target import Target
 
 # Audit events that destroy a file, and which of their arguments names it.
@@ -31,10 +32,18 @@ _DESTROYERS = {"os.remove": 0, "os.rename": 1, "os.truncate": 0, "shutil.rmtree"
 _LISTED = 20
 
 
-def run_script(script: Script, arguments: list[str], target: Target, choice: str | None) -> Capture:
+def run_script(
+    script: Script, arguments: list[str], target: Target, choice: str | None, may_restart: bool
+) -> Capture | Target:
     recorder, guard = prepare_stand_in()
+    guard.topologies.may_restart = may_restart
     disguise_devices(target)
-    return Capture(run_recorded(script, arguments, target, choice, recorder, guard)[1], tuple(guard.notes))
+    try:
+        _, program = run_recorded(script, arguments, target, choice, recorder, guard)
+    except OtherSlice as other:
+        asked: Target = other.args[0]
+        return asked
+    return Capture(program, tuple(guard.notes))
 
 
 def run_recorded(
@@ -45,8 +54,11 @@ def run_recorded(
     recorder: Recorder,
     guard: ScriptGuard,
 ) -> tuple[Recording, Program]:
+    guard.topologies.target = target
     try:
         run_as_module("__main__", script, arguments)
+    except OtherSlice:
+        raise
     except StopScript as stop:
         guard.end(f"Stopped the script: {stop}.")
     except SystemExit as exit_:
@@ -110,6 +122,7 @@ class ScriptGuard:
         self.notes: list[str] = []
         self.ending = ""  # why the script didn't reach its end
         self.shared_files: Path | None = None  # lists what other runs of one search made: none of it is real
+        self.topologies = Topologies(self.note)
         self._recordings = recordings
         self._read_after = 0  # how many recordings there were when a placeholder was last read
         self._new_files: list[str] = []
@@ -132,10 +145,9 @@ class ScriptGuard:
         self.note(text)
 
     def _on_read(self, value: Placeholder) -> None:
-        if self._new_files and value.size > 1:
-            raise StopScript(
-                f"it may have been saving results to {self._new_files[-1]}, and they aren't real"
-            )
+        # One that is gone again, such as tempfile's trial of its folder, can hold no results.
+        if value.size > 1 and (file := next(filter(os.path.lexists, reversed(self._new_files)), None)):
+            raise StopScript(f"it may have been saving results to {file}, and they aren't real")
         self._read_after = len(self._recordings)
         self.note("The script read arrays that were never computed, and saw zeros.")
 
