@@ -207,7 +207,7 @@ def _devices_for(script: Script, mesh: str | Sequence[int] | None, slices: int |
 
 def _filled(options: Mapping[str, Any], asked: Target) -> dict[str, Any]:
     """What the user left unsaid is as the script asks."""
-    filled = {"chip": asked.chip, "slices": asked.slices} | {
+    filled: dict[str, Any] = {"chip": asked.chip, "slices": asked.slices} | {
         k: v for k, v in options.items() if v is not None
     }
     if not given_topology(options) and load_chip(filled["chip"]).device_kinds[0] == asked.device_kind:
