@@ -19,6 +19,8 @@ _Sides = tuple[Sequence[int], Sequence[int]]
 class Builder:
     """Adds instructions to a computation. With `like`, they inherit that one's source location.
 
+    Except in `op`, a negative dimension counts from the end.
+
     >>> b = Builder(computation, like=divide)  # doctest: +SKIP
     >>> computation.replace(divide, b.op("multiply", x, b.op("rsqrt", y)))  # doctest: +SKIP
     """
@@ -75,8 +77,8 @@ class Builder:
         number = len(self.computation.parameters) if number is None else number
         return self._add(name, "parameter", shape, (), {}, payload=str(number))
 
-    def constant(self, value: float | Sequence[Any], dtype: str) -> Instruction:
-        """A scalar, or an array as nested lists."""
+    def constant(self, value: Any, dtype: str) -> Instruction:
+        """A scalar, or an array as nested lists or from NumPy."""
         payload, dims = _literal(value, dtype)
         return self._add("constant", "constant", Shape(dtype, dims), (), {}, payload)
 
@@ -92,11 +94,12 @@ class Builder:
         return x if shape.dims == x.shape.dims else self.op("reshape", x, shape=shape)
 
     def slice(self, x: Instruction, dimension: int, start: int, limit: int) -> Instruction:
+        dimension = _axis(x, dimension)
         bounds = [(start, limit, 1) if d == dimension else (0, n, 1) for d, n in enumerate(x.shape.dims)]
         return self.op("slice", x, slice=bounds)
 
     def dynamic_slice(self, x: Instruction, dimension: int, offset: Instruction, size: int) -> Instruction:
-        sizes = x.shape.with_dim(dimension, size).dims
+        sizes = x.shape.with_dim(_axis(x, dimension), size).dims
         return self.op("dynamic-slice", x, *self._offsets(x, dimension, offset), dynamic_slice_sizes=sizes)
 
     def dynamic_update_slice(
@@ -122,7 +125,8 @@ class Builder:
         dtype: str | None = None,
         like: Instruction | None = None,
     ) -> Instruction:
-        """Dimensions as in `jax.lax.dot_general`. By default `lhs @ rhs`, in the type of `lhs`.
+        """Dimensions as in `jax.lax.dot_general`. By default it sums the last of `lhs` with the first of
+        `rhs` that are not in `batch`, in the type of `lhs`.
 
         `like` is a dot whose type and precision it takes.
         """
@@ -130,14 +134,19 @@ class Builder:
         if like:
             dtype = dtype or like.shape.dtype
             attributes = {name: like.attr(name) for name in ("operand_precision", "algorithm")}
-        contracting = contracting or ([lhs.shape.rank - 1], [len(batch[1])])
-        for side, summed, shared in zip(("lhs", "rhs"), contracting, batch, strict=True):
-            attributes |= {f"{side}_batch_dims": tuple(shared) or None, f"{side}_contracting_dims": summed}
+        for n, (side, x) in enumerate((("lhs", lhs), ("rhs", rhs))):
+            shared = [_axis(x, d) for d in batch[n]]
+            others = [d for d in range(x.shape.rank) if d not in shared]
+            summed = (
+                [_axis(x, d) for d in contracting[n]] if contracting else others[:1] if n else others[-1:]
+            )
+            attributes |= {f"{side}_batch_dims": shared or None, f"{side}_contracting_dims": summed}
         dot = self.op("dot", lhs, rhs, **attributes)
         dot.shape = dot.shape.with_dtype(dtype or dot.shape.dtype)
         return dot
 
     def reduce(self, x: Instruction, dimensions: Iterable[int], reducer: str = "add") -> Instruction:
+        dimensions = [_axis(x, d) for d in dimensions]
         start = self.constant(_identity(reducer, x.shape.dtype), x.shape.dtype)
         return self.op("reduce", x, start, dimensions=dimensions, to_apply=self._reducer(reducer, x))
 
@@ -155,12 +164,14 @@ class Builder:
         module, takes_global_ids = self.computation.module, opcode in opcodes.HAS_GLOBAL_IDS
         if min(module.num_partitions, module.replica_count) > 1 and not takes_global_ids:
             raise HloError(f"a {opcode} can't name devices in a module with both replicas and partitions")
+        if dimension is None and opcode in ("all-gather", "all-to-all", "reduce-scatter"):
+            raise HloError(f"a {opcode} needs a dimension")
         # With a channel, a collective's ids count partitions; without one, replicas.
         channel = module.new_channel_id() if self.counts_partitions else None
         attributes: dict[str, Any] = {
             "channel_id": channel,
             "source_target_pairs" if opcode == "collective-permute" else "replica_groups": groups,
-            "dimensions": None if dimension is None else [dimension],
+            "dimensions": None if dimension is None else [_axis(x, dimension)],
             "use_global_device_ids": True if channel and takes_global_ids else None,
             "to_apply": self._reducer(reducer, x) if opcode in opcodes.REDUCES else None,
         }
@@ -203,6 +214,9 @@ class Builder:
         return b.computation
 
     def _offsets(self, x: Instruction, dimension: int, offset: Instruction) -> list[Instruction]:
+        dimension = _axis(x, dimension)
+        if offset.shape.rank or offset.shape.dtype[0] not in "su":
+            raise offset.error(f"an offset is one integer, not {offset.shape.bare}", "Convert or reshape it.")
         zero = self.constant(0, offset.shape.dtype) if x.shape.rank > 1 else offset
         return [offset if d == dimension else zero for d in range(x.shape.rank)]
 
@@ -231,11 +245,21 @@ class Builder:
         return instruction
 
 
+def _axis(x: Instruction, dimension: int) -> int:
+    if not -x.shape.rank <= dimension < x.shape.rank:
+        raise x.error(f"{x.shape.bare} has no dimension {dimension}", "Dimensions count from 0.")
+    return dimension % x.shape.rank
+
+
+def _extremes(dtype: str) -> tuple[float, float]:
+    if dtype != "pred" and dtype[0] not in "su":
+        return -math.inf, math.inf
+    count = 2 if dtype == "pred" else 1 << dtype_bits(dtype)
+    return (-count // 2, count // 2 - 1) if dtype[0] == "s" else (0, count - 1)
+
+
 def _identity(reducer: str, dtype: str) -> float:
-    low, high = -math.inf, math.inf
-    if dtype == "pred" or dtype[0] in "su":
-        count = 2 if dtype == "pred" else 1 << dtype_bits(dtype)
-        low, high = (-count // 2, count // 2 - 1) if dtype[0] == "s" else (0, count - 1)
+    low, high = _extremes(dtype)
     known = {"add": 0, "or": 0, "xor": 0, "multiply": 1, "maximum": low, "minimum": high}
     known["and"] = -1 if low else high
     # Most narrow floats have no infinity to start from.
@@ -244,15 +268,22 @@ def _identity(reducer: str, dtype: str) -> float:
     return known[reducer]
 
 
-def _literal(value: float | Sequence[Any], dtype: str) -> tuple[str, tuple[int, ...]]:
+def _literal(value: Any, dtype: str) -> tuple[str, tuple[int, ...]]:
     """Its text and its dimensions."""
-    if isinstance(value, Sequence):
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Sequence) and not isinstance(value, str):
         rows = [_literal(row, dtype) for row in value]
         if len({dims for _, dims in rows}) > 1:
             raise HloError("the rows of a constant differ in length")
         return "{" + ", ".join(text for text, _ in rows) + "}", (len(rows), *(rows[0][1] if rows else ()))
-    if dtype == "pred":
-        return "true" if value else "false", ()
-    if dtype.startswith("c"):
-        return f"({value}, 0)", ()
-    return str(int(value)) if dtype[0] in "su" else str(value), ()
+    if isinstance(value, int | float | complex) and dtype.startswith("c"):
+        return f"({value.real}, {value.imag})", ()
+    if isinstance(value, int | float):
+        if dtype == "pred":
+            return "true" if value else "false", ()
+        if dtype[0] not in "su":
+            return str(+value), ()  # the sign makes a number of a bool
+        low, high = _extremes(dtype)
+        if low <= value <= high and value == int(value):
+            return str(int(value)), ()
+    raise HloError(f"{value!r:.60} is not a value of {dtype}", hint="Give a number that the type can hold.")

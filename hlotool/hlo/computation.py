@@ -144,8 +144,13 @@ class Computation:
             user.set_operands(
                 old if new is user else new for old, new in zip(user._operands, news, strict=True)
             )
+        taken_by: dict[Instruction, Instruction] = {}
         for old, new in replacements.items():
+            while new in taken_by:  # in a chain, it has been replaced itself
+                new = taken_by[new]
             self.replace(old, new)
+            if old not in self:
+                taken_by[old] = new
 
     def control_successors(self, instruction: Instruction) -> list[Instruction]:
         return [other for other in self._controlled if instruction in other._control_predecessors]

@@ -36,10 +36,21 @@ def _make_independent(copy: Instruction) -> None:
     """XLA lets no two fusions or wrappers share a computation, and collectives in flight need channels."""
     if copy.opcode in opcodes.CONTROL_FLOW:
         return
-    if copy.attr("calls") and not opcodes.is_async_done(copy.opcode):
+    if _continues(copy):
+        start = copy.operands[0]
+        while _continues(start):
+            start = start.operands[0]
+        if copy.attr("calls") and opcodes.is_async_start(start.opcode):
+            copy.set_attrs(calls=start.attr("calls"))
+        renew_channel(copy)
+    elif copy.attr("calls"):
         copy.set_attrs(calls=independent_computation(copy.callee("calls")))
     else:
         renew_channel(copy)
+
+
+def _continues(op: Instruction) -> bool:
+    return opcodes.is_async_done(op.opcode) or opcodes.is_async_update(op.opcode)
 
 
 def scratch_copy(computation: Computation) -> Computation:

@@ -34,12 +34,10 @@ class _Surroundings:
 
 
 class Loop:
-    """It follows its own edits. Make another after changing the loop's state by other means."""
+    """It follows edits to its body, by any means."""
 
     def __init__(self, instruction: Instruction) -> None:
         self.instruction = instruction
-        self.body = instruction.callee("body")
-        self.condition = instruction.callee("condition")
         self._around = _Surroundings(instruction.computation.module)
         self._look()
 
@@ -49,24 +47,44 @@ class Loop:
         around, computations = _Surroundings(module), main_computations(module)
         for computation in computations if inner_first else reversed(computations):
             for instruction in computation.find("while"):
-                loop = Loop(instruction)
-                loop._around = around
-                yield loop
+                if instruction in computation:  # an edit to another may have swept it away
+                    loop = Loop(instruction)
+                    loop._around = around
+                    yield loop
 
     @staticmethod
     def trip_counts(module: Module) -> Callable[[Instruction], int | None]:
         """`trips` of any of its loops, without a look at the whole body."""
         return TripCounts(module).of
 
-    def _look(self) -> None:
-        self.slot_count = len(self.instruction.shape.elements)
-        self.reads = _slots_read(self.body)
+    @property
+    def body(self) -> Computation:
+        """Not stored, since an edit to a loop that shares it gives this one a copy."""
+        return self.instruction.callee("body")
+
+    @property
+    def condition(self) -> Computation:
+        return self.instruction.callee("condition")
+
+    @property
+    def reads(self) -> dict[Instruction, int]:
         """Each reader of the state in the body, with its slot."""
+        self._catch_up()
+        return self._reads
+
+    def _catch_up(self) -> None:
+        if self.body.instructions is not self._seen:
+            self._look()
+
+    def _look(self) -> None:
+        self._seen = self.body.instructions
+        self.slot_count = len(self.instruction.shape.elements)
+        self._reads = reads = _slots_read(self.body)
         self.tested = set(_slots_read(self.condition).values())
         self.results = self.body.root.operands if self.body.root.opcode == "tuple" else ()
-        self.invariant = {slot for slot, result in enumerate(self.results) if self.reads.get(result) == slot}
+        self.invariant = {slot for slot, result in enumerate(self.results) if reads.get(result) == slot}
         self._varying: set[Instruction] = set()
-        self._same = {reader for reader, slot in self.reads.items() if slot in self.invariant}
+        self._same = {reader for reader, slot in reads.items() if slot in self.invariant}
 
     @property
     def trips(self) -> int | None:
@@ -75,6 +93,7 @@ class Loop:
 
     def is_invariant(self, value: Instruction) -> bool:
         """Whether this instruction of the body gives the same on every trip, and does nothing else."""
+        self._catch_up()
         if value not in self._same and value not in self._varying:
             for step in self.body.instructions:
                 varies = step.opcode == "parameter" or self._around.effects.of(step)
@@ -106,6 +125,12 @@ class Loop:
     def set_next(self, read: Instruction, value: Instruction) -> None:
         """Makes the slot that `read` reads hold `value` on the next trip."""
         self._own_callees()
+        if read not in self.reads:
+            raise read.error("it doesn't read a slot of this loop", "Give one of the loop's `reads`.")
+        if self.reads[read] in self._deciding_slots():
+            kept = {k: v for k, v in self.instruction.backend_config.items() if not k.startswith("known_")}
+            self.instruction.set_attrs(backend_config=json.dumps(kept) if kept else None)
+            self._around.trips = TripCounts(self.body.module)
         self.body.root.set_operand(self.reads[read], value)
         self._look()
 
@@ -125,7 +150,7 @@ class Loop:
         before = self.given(state)
         moved = set(self.needed(leaving, before))
         self.copy(self.instruction.computation, leaving, before)
-        carried = [value for value in leaving if not moved.issuperset(value.users)]
+        carried = [v for v in dict.fromkeys(leaving) if v in moved and not moved.issuperset(v.users)]
         reads = self._set_state([*state, *(before[value] for value in carried)], ())
         self.body.replace_all(dict(zip(carried, reads, strict=True)))
         remove_dead_instructions(self.body, self._around.effects)
@@ -159,6 +184,16 @@ class Loop:
         remove_dead_instructions(outer, self._around.effects)
         self._look()
 
+    def _deciding_slots(self) -> set[int]:
+        """Those that the number of trips depends on. XLA trusts a recorded count over the condition."""
+        slots, reads = set[int](), self.reads
+        found = set(self.tested)
+        while more := found - slots:
+            slots |= more
+            steps = self.needed((self.results[slot] for slot in more), {})
+            found = {reads[step] for step in steps if step in reads}
+        return slots
+
     def _why_it_stays(self, value: Instruction) -> str | None:
         if not self.is_invariant(value):
             return "it changes from trip to trip, or has a side effect"
@@ -177,6 +212,8 @@ class Loop:
         return None
 
     def _obstacle_to_editing(self) -> str | None:
+        if self.instruction not in self._around.callers.get(self.body, ()):
+            del self._around.callers  # it was given a copy through another Loop
         is_shared = any(
             len(self._around.callers.get(callee, ())) > 1 for callee in (self.body, self.condition)
         )
@@ -188,6 +225,7 @@ class Loop:
         """Whatever else runs its body or its condition gets a copy, so that the user's instructions stay."""
         if obstacle := self._obstacle_to_editing():
             raise self.instruction.error(f"this loop can't be edited: {obstacle}", "Leave it as it is.")
+        self._look()
         callers = self._around.callers
         for callee in (self.body, self.condition):
             if others := [caller for caller in callers.get(callee, ()) if caller is not self.instruction]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hlotool.hlo import Computation, HloError, Instruction, Module, opcodes
+from hlotool.hlo.attributes import padding, slice_bounds
 from hlotool.hlo.groups import device_groups
 from hlotool.rewrite.base import PassContext
 
 _Captures = dict[str, Instruction]
+_TRIPLES = {"padding": padding, "slice": slice_bounds}
+_SPELLING = str.maketrans("", "", ' "%')
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Pattern:
         self._opcodes = frozenset([opcode] if isinstance(opcode, str) else opcode)
         self._operands, self._name, self._only_user = operands, name, only_user
         self._where, self._attributes = where, attributes
+        if not all(isinstance(operand, Pattern | str) for operand in operands):
+            raise HloError("a pattern's operands are patterns or names", hint="Test for others in `where`.")
         for each in self._opcodes:  # a misspelling would silently match nothing
             row = opcodes.ROWS.get(opcodes.synchronous(each))
             if row is None:
@@ -132,9 +137,12 @@ def _name(pattern: Pattern | str) -> str:
 
 def _has(value: Instruction, key: str, wanted: Any) -> bool:
     """An attribute that is absent is an empty list, false or None."""
-    if key == "replica_groups" and not isinstance(wanted, str):
-        return set(device_groups(value)) == set(map(tuple, wanted))
+    if isinstance(wanted, Iterable) and not isinstance(wanted, str):
+        if key in ("replica_groups", "source_target_pairs"):
+            return set(device_groups(value)) == set(map(tuple, wanted))
+        if key in _TRIPLES:
+            return _TRIPLES[key](value) == list(map(tuple, wanted))
     text, found = value.attribute_text(key, wanted), value.attr(key)
     if found is None:
         return text in ("{}", "false", "None")
-    return found.replace(" ", "").strip('"') == text.replace(" ", "").strip('"')
+    return found.translate(_SPELLING) == text.translate(_SPELLING)

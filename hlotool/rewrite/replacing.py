@@ -22,6 +22,8 @@ def replace_each(computation: Computation, rule: Rule) -> int:
     replaced: dict[Instruction, Instruction] = {}
     order: dict[Instruction, None] = {}
     for instruction in computation.instructions:
+        if instruction not in computation:  # the rule may remove what it has made needless
+            continue
         if replaced and not replaced.keys().isdisjoint(instruction.operands):
             instruction.set_operands([replaced.get(operand, operand) for operand in instruction.operands])
         replacement = None if instruction in pinned else rule(instruction)
@@ -33,10 +35,10 @@ def replace_each(computation: Computation, rule: Rule) -> int:
     if replaced:
         computation.root = replaced.get(computation.root, computation.root)
         for old in replaced:
-            if not old.users and old.opcode != "parameter":
+            if old in computation and not old.users and not old.is_root and old.opcode != "parameter":
                 computation.remove(old)
         order.update(dict.fromkeys(computation.instructions))
-        computation.reorder(order)
+        computation.reorder(each for each in order if each in computation)
     return len(replaced)
 
 

@@ -106,3 +106,85 @@ def test_a_trip_count_given_for_the_input_holds_for_a_peeled_output():
     assert next(Loop.all_in(after)).trips == 2
     for trips in (3, 10):
         assert hlotool.estimate(after, trip_counts={"y.loop": trips}).matmul_flops == trips * 2 * 4 * 4 * 8
+
+
+def hoist_all(module):
+    for loop in list(Loop.all_in(module)):
+        loop.hoist([value for value in loop.body if loop.is_invariant(value)])
+
+
+STARTED = """@start = ((f32[4,8]), f32[8,8]) async-start(@w), calls=wrapped
+      @g = f32[8,8] async-done(@start), calls=wrapped
+      @y = f32[4,8] dot(@x, @g), lhs_contracting_dims={1}, rhs_contracting_dims={0}"""
+WRAPPED = f"wrapped {{ q = f32[4,8] parameter(0)\n ROOT all = f32[8,8] all-gather(q), dimensions={{0}}, channel_id=1, {GROUPS} }}"
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+@pytest.mark.parametrize(("work", "others"), [(GATHERED, ""), (STARTED, WRAPPED)], ids=["plain", "wrapped"])
+def test_hoisting_all_that_is_invariant_from_loops_that_share_a_body(
+    assert_same_results, work, others, trips
+):
+    entry = ARGUMENTS + run_loop("l", "x", "w", "y") + run_loop("l", "y", "x", "z")
+    before = module_of(entry, others + loop_parts("l", work, trips))
+    after = hlotool.optimize(before, hoist_all)
+    for loop in Loop.all_in(after):
+        assert {value.opcode for value in loop.body if loop.is_invariant(value)} == {"get-tuple-element"}
+        assert (loop.slot_count, loop.trips) == (5, trips)  # with the gathered array and the step
+    assert_same_results(before, after)
+
+
+def test_invariance_follows_edits_to_the_body():
+    (loop,) = Loop.all_in(one_loop())
+    gather = loop.body["l.g"]
+    assert loop.is_invariant(gather)
+    loop.body["l.half"].set_operand(0, loop.body["l.x"])
+    assert not loop.hoist([gather])
+    again = Builder(loop.body).element(loop.body["l.s"], 2)
+    assert (loop.reads[again], loop.is_invariant(again)) == (2, True)
+
+
+def test_a_loop_that_is_unrolled_loses_its_recorded_length(assert_same_results):
+    def unroll(module):
+        (loop,) = Loop.all_in(module)
+        state = {slot: read for read, slot in loop.reads.items()}
+        b, body = Builder(loop.body), loop.body
+        loop.set_next(state[1], b.clone(body["l.y"], [body["l.y"], state[2]]))
+        assert loop.instruction.mentions("known_trip_count")
+        loop.set_next(state[0], b.clone(body["l.j"], [body["l.j"], body["l.one"]]))
+
+    before = one_loop("@y = f32[4,8] add(@x, @w)", 4)
+    before.entry["y.loop"].set_attrs(backend_config='{"known_trip_count":{"n":"4"}}')
+    after = hlotool.optimize(before, unroll)
+    assert_same_results(before, after)
+    assert next(Loop.all_in(after)).trips == 2
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+def test_sinking_into_one_of_two_loops_that_share_a_body(assert_same_results, trips):
+    entry = f"{ARGUMENTS} v = f32[4,8] tanh(w) {run_loop('l', 'x', 'v', 'y')} {run_loop('l', 'y', 'x', 'z')}"
+    entry += "\n left = f32[4,8] get-tuple-element(y.loop), index=2\n ROOT all = f32[4,8] add(z, left)"
+    entry += run_loop("l", "x", "x", "dead")
+
+    def sink(module):
+        for loop in Loop.all_in(module):
+            if loop.instruction.name != "z.loop":
+                loop.sink([2], module.entry.parameters)
+
+    before = module_of(entry, loop_parts("l", "@y = f32[4,8] add(@x, @w)", trips))
+    after = hlotool.optimize(before, sink)
+    assert after.entry["y.loop"].callee("body").find("tanh")
+    assert_same_results(before, after)
+
+
+def test_a_side_effect_stays_in_its_loop_however_deep_it_is():
+    noisy = """noisy { n = f32[4,8] parameter(0)
+      ROOT told = f32[4,8] custom-call(n), custom_call_target="tell", custom_call_has_side_effect=true }"""
+    work = "@c = f32[4,8] call(@w), to_apply=noisy\n @unread = f32[4,8] call(@w), to_apply=noisy\n @y = f32[4,8] negate(@c)"
+    after = hlotool.optimize(
+        module_of(ARGUMENTS + run_loop("l", "x", "w", "y"), noisy + loop_parts("l", work)), hoist_all
+    )
+    assert [value.name for value in after.computation("l.body").find("call", "negate")] == [
+        "l.c",
+        "l.unread",
+        "l.y",
+    ]

@@ -88,3 +88,28 @@ def test_dependences_agree_with_networkx_through_edits(seed):
         own = [members for members in sets if (members[0].opcode == "add") == opcode_is_add]
         together = {member: members[0] for members in own for member in members}
         assert nx.is_directed_acyclic_graph(nx.relabel_nodes(entry.graph, together))
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted", "other"),
+    [
+        ("f32[10] pad(x, z), padding=1_1", {"padding": [(1, 1, 0)]}, {"padding": [(2, 0, 0)]}),
+        ("f32[4] slice(x), slice={[0:4:1]}", {"slice": [(0, 4, 1)]}, {"slice": [(0, 8, 2)]}),
+        ("f32[] reduce(x, z), dimensions={0}, to_apply=sum", {"to_apply": "%sum"}, {"to_apply": "%max"}),
+        (
+            "f32[8] collective-permute(x), channel_id=1, source_target_pairs={{0,1},{2,3}}",
+            {"source_target_pairs": [(2, 3), (0, 1)]},
+            {"source_target_pairs": [(3, 2), (0, 1)]},
+        ),
+    ],
+)
+def test_attributes_match_however_they_are_spelt(text, wanted, other):
+    op = module_of(f"x = f32[8] parameter(0)\n z = f32[] constant(0)\n ROOT op = {text}").entry.root
+    assert Pattern(op.opcode, **wanted).match(op)
+    assert not Pattern(op.opcode, **other).match(op)
+
+
+def test_a_pattern_made_of_other_things_is_refused():
+    x = module_of(TEXT).entry["x"]
+    with pytest.raises(hlotool.HloError, match="patterns or names"):
+        Pattern("negate", x)

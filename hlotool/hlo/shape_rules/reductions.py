@@ -32,6 +32,11 @@ def _reduce_window(op: Instruction, *shapes: Shape) -> Shape:
 @shape_rule("dot", "dot-general")
 def _dot(op: Instruction, lhs: Shape, rhs: Shape, *scales_or_sparsity: Shape) -> Shape:
     dims = attributes.dot_dimensions(op)
+    named = dims.lhs_batch + dims.lhs_contracting, dims.rhs_batch + dims.rhs_contracting
+    require(
+        all(len(set(side)) == len(side) and min(side, default=0) >= 0 for side in named),
+        "its batch and contracting dimensions must be distinct, and from 0 up",
+    )
     batch = [lhs.dims[d] for d in dims.lhs_batch]
     summed = [lhs.dims[d] for d in dims.lhs_contracting], [rhs.dims[d] for d in dims.rhs_contracting]
     if batch != [rhs.dims[d] for d in dims.rhs_batch]:
