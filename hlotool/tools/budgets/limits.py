@@ -149,7 +149,7 @@ class Budget:
             yield f"the step may not fit: it needs up to {most} of HBM, and a device has {usable}"
         whole = set(present.get("all-reduce", ())).intersection(present.get("reduce-scatter", ()))
         if whole and "reduce-scatter" in self.require_collectives:
-            yield f"{len(whole)} reduce-scatter(s), such as {min(whole)}, run as all-reduces on this machine"
+            yield f"reduce-scatters such as {min(whole)} run as all-reduces on this machine"
 
 
 def _misfits(result: Estimate) -> Iterator[str]:
