@@ -1,48 +1,71 @@
-"""What `hlotool.jit` adds to XLA's own compile time, on a training step where no rewrite pays.
+"""What `hlotool.jit` adds to XLA's own compile time, here for CPU devices.
 
-    python benchmarks/jit_overhead.py [--layers N] [--size NAME]
+    python benchmarks/jit_overhead.py [SAMPLE:SIZE:CHIP ...] [--repeats N]
 
-Times are CPU seconds, child processes included, from the traced step to its executable.
+Each time is from a new process: its CPU seconds from the traced step to the executable, with those of its
+children and of importing hlotool. The median is printed.
 """
 
 import argparse
+import importlib
+import json
 import os
+import statistics
+import subprocess
 import sys
 import tempfile
-import time
+import warnings
 from pathlib import Path
 
-os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8", "TPU_SKIP_MDS_QUERY": "1"}
-sys.path += [str(path.parent) for path in (Path(__file__).parent.parent / "samples").rglob("common.py")]
-
-import jax
-import transformer_model
-
-import hlotool
-
-LAYOUT = {"batch": "data", "width": "data", "heads": "model", "hidden": "model", "vocabulary": "model"}
+CASES = (
+    "transformer_fsdp:small:v6e",
+    "transformer_tensor_parallel:small:v6e",
+    "transformer_fsdp:full:7x",
+    "transformer_tensor_parallel:full:v6e",
+)
+ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8", "TPU_SKIP_MDS_QUERY": "1"}
 
 
-def measure(name, step, arguments):
-    cpu, wall = sum(os.times()[:4]), time.perf_counter()
-    step.lower(*arguments).compile()
-    cpu, wall = sum(os.times()[:4]) - cpu, time.perf_counter() - wall
-    print(f"{name:24} {cpu:6.2f} s of CPU {wall:6.2f} s in all", flush=True)
+def measure(case, compiler):
+    sys.path.append(str(Path(__file__).parent.parent / "samples"))
+    sample, size, chip = case.split(":")
+    step, arguments = importlib.import_module(sample).build(size)
+    step.trace(*arguments)
+    start = sum(os.times()[:4])
+    with warnings.catch_warnings(record=True, action="always") as said:
+        if compiler == "hlotool":
+            step = importlib.import_module("hlotool").jit(step, chip=chip)
+        step.lower(*arguments).compile()
+    pays = not any("nothing pays" in str(warning.message) for warning in said)
+    print(json.dumps([sum(os.times()[:4]) - start, pays]))
+
+
+def in_new_process(case, compiler, cache):
+    command = [sys.executable, __file__, case, "--only", compiler]
+    environment = os.environ | ENVIRONMENT | {"HLOTOOL_JIT_CACHE": cache}
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--size", default="small", choices=transformer_model.SIZES)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    mesh = jax.make_mesh((2, 4), ("data", "model"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
-    size = transformer_model.SIZES[given.size]._replace(layers=given.layers)
-    with tempfile.TemporaryDirectory() as os.environ["HLOTOOL_JIT_CACHE"]:
-        for name in ("jax.jit", "hlotool.jit", "hlotool.jit, cached"):
-            jax.clear_caches()
-            step, arguments = transformer_model.build_step(size, mesh, LAYOUT)
-            step.trace(*arguments)
-            measure(name, step if name == "jax.jit" else hlotool.jit(step, chip="v6e"), arguments)
+    if given.only:
+        return measure(*given.cases, given.only)
+    for case in given.cases:
+        rounds = []
+        for _ in range(given.repeats):
+            with tempfile.TemporaryDirectory() as cache:
+                rounds.append([in_new_process(case, name, cache) for name in ("jax", "hlotool", "hlotool")])
+        plain, first, cached = (statistics.median(runs[n][0] for runs in rounds) for n in range(3))
+        print(
+            f"{case:40} {'rewritten' if rounds[0][1][1] else 'nothing pays':12} jax.jit {plain:5.2f}  "
+            f"first {first:5.2f} ({first / plain - 1:+.0%})  again {cached:5.2f} ({cached / plain - 1:+.0%})",
+            flush=True,
+        )
+    return None
 
 
 if __name__ == "__main__":

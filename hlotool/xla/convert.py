@@ -10,9 +10,13 @@ from jaxlib import _hlo, _jax, version
 from hlotool.hlo.errors import HloError
 
 _UNKNOWN_WORD = re.compile(r'(?:unexpected|Unknown) (attribute|opcode):? "?([\w-]+)')
+_INEXACT_LITERAL = re.compile(r"\b(?:b?f|c)\d\w*\[\S* constant\(.*?\)(?=, \w+=|$)", re.MULTILINE)
+_NEGATIVE_ZERO = re.compile(r"(?<=[ ({,])-0(?=[ )},])")
 
 
 def text_to_proto(text: str) -> bytes:
+    # XLA prints a negative zero as -0, but reads that as the integer 0.
+    text = _INEXACT_LITERAL.sub(lambda literal: _NEGATIVE_ZERO.sub("-0.0", literal[0]), text)
     try:
         return bytes(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
     except _jax.JaxRuntimeError as error:

@@ -1,5 +1,6 @@
 """`hlotool.jit` in the places where `jax.jit` goes, each against `jax.jit` itself."""
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -170,6 +171,29 @@ def library_routine(jit, act):
     return jit(lambda x: act(jnp.linalg.cholesky(4 * jnp.eye(8) + 0 * x)))(matrix())
 
 
+def negative_zero(jit, act):
+    def step(x):
+        return act(x), jnp.signbit(x * np.array([-0.0, 0.0], "float32")), jnp.copysign(x, -0.0)
+
+    return jit(step)(1.0)
+
+
+def cleared_and_copied(jit, act):
+    scale = [1]
+    step = jit(lambda x: act(x) * scale[0])
+    first = step(1.0), step(2.0)
+    assert step._cache_size() == 1
+    scale[0] = 2
+    step.clear_cache()
+    return first, step(1.0), copy.deepcopy(step)(1.0)
+
+
+def nan_checks(jit, act):
+    step = jit(lambda x: jnp.sqrt(act(x) - 2))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="sqrt"):
+        step(1.0)
+
+
 def callbacks(jit, act):
     def step(x, factor):
         scaled = jax.pure_callback(lambda v: factor * v, jax.ShapeDtypeStruct(x.shape, x.dtype), act(x))
@@ -198,6 +222,9 @@ def callbacks(jit, act):
         checked,
         another_device,
         library_routine,
+        negative_zero,
+        cleared_and_copied,
+        nan_checks,
         callbacks,
     ],
 )
@@ -276,4 +303,5 @@ def test_when_nothing_pays_it_says_so_once_and_runs_jaxs_own_program(place):
             assert_same(fast(x), jax.jit(step)(x))
     (only,) = said
     assert str(only.message).startswith("hlotool.jit leaves step as it is: nothing pays")
+    assert only.filename == __file__
     assert fast.lower(x).as_text() == jax.jit(step).lower(x).as_text()

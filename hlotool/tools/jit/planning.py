@@ -59,7 +59,7 @@ class Planner:
         except HloError as error:
             if self.force:
                 raise
-            return Plan(None, _flags(options, step), error.message)
+            return Plan(None, _flags(options, step), error.message.partition("\n")[0])
         verify(module)
         plain = RememberedTrials(module, self.force, options)
         machine = plain.cost.machine

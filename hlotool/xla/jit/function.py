@@ -19,7 +19,7 @@ from hlotool.xla.jit.step import Rewrite
 protect_process()
 
 import jax  # noqa: E402
-from jax._src import core  # noqa: E402
+from jax._src import api_util, core  # noqa: E402
 from jax._src import mesh as mesh_lib  # noqa: E402
 
 
@@ -30,7 +30,7 @@ class RewrittenFunction:
         """A function that is jitted already keeps its own options, unless others are given."""
         is_jitted = hasattr(function, "_jit_info") and not options
         self._jitted: Any = function if is_jitted else jax.jit(function, **options)
-        self._rewrite, self._notices = rewrite, notices
+        self._function, self._rewrite, self._notices, self._options = function, rewrite, notices, options
         self._replacements: dict[Hashable, Replacement] = {}  # by program
         # By trace, so that `jax.clear_caches` clears this too, and then by placement.
         self._compiled: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -49,7 +49,11 @@ class RewrittenFunction:
         key = (tree, mesh_lib.get_concrete_mesh(), *map(_placement, leaves))
         if key not in compiled:
             compiled[key] = traced.lower().compile()
-        return compiled[key](*dynamic_args, **dynamic_kwargs)
+        try:
+            return compiled[key](*dynamic_args, **dynamic_kwargs)
+        except api_util.InternalFloatingPointError as error:  # of jax_debug_nans, which now finds the op
+            api_util.maybe_recursive_nan_check(error, self._jitted._fun, args, kwargs)
+            raise
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -67,6 +71,15 @@ class RewrittenFunction:
     def clear_cache(self) -> None:
         self._replacements.clear()
         self._compiled.clear()
+        self._jitted.clear_cache()
+
+    def _cache_size(self) -> int:
+        """Private in JAX too, but it is how people check that a step compiles once."""
+        return sum(map(len, self._compiled.values()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Executables can't be copied or pickled, so a copy starts without them."""
+        return type(self), (self._function, self._rewrite, self._notices, self._options)
 
     def _rewritten(self, lowered: Any) -> Any:
         computation, facts = lowered._lowering, lowered._lowering.compile_args

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hlotool.hlo import HloError, Module
+from hlotool.hlo.gc_pause import gc_seldom
 from hlotool.machine.chip import chip_of_device_kind
 from hlotool.xla.dtypes import numpy_dtype
-from hlotool.xla.embedding import embed
 from hlotool.xla.environment import protect_process
 from hlotool.xla.jit.partitioning import Partitioned, partition
 from hlotool.xla.jit.step import Rewrite, Step
@@ -46,6 +46,7 @@ class Replacement:
         return result
 
 
+@gc_seldom()
 def replacement_for(computation: Any, rewrite: Rewrite) -> Replacement:
     mesh = mesh_of(computation)
     devices = computation._device_list
@@ -114,6 +115,8 @@ def _check_signature(before: Module, after: Module) -> None:
 
 def _lower(module: Module, partitioned: Partitioned, computation: Any, mesh: Any) -> Any:
     """StableHLO with the original's arguments and results, which runs `module` on each device."""
+    from hlotool.xla.embedding import embed  # slow to import, and of no use where nothing pays
+
     call = embed(module)
     types = ir.FunctionType(ir.TypeAttr(_main(computation.stablehlo()).attributes["function_type"]).value)
     arguments = [

@@ -6,7 +6,7 @@ import sys
 import traceback
 import warnings
 
-_NOT_THE_USERS = ("hlotool.", "jax.")
+_NOT_THE_USERS = ("contextlib", "hlotool.", "jax.")
 
 
 class Notices:

@@ -55,7 +55,8 @@ def _partitioned_proto(program: Program) -> bytes:
     """
     with PartitionerWatch(program.devices, as_proto=True) as watch:
         call = "hlotool.xla.jit.child:compile_for_cpu", *cpu_job(program, watch.options)
-        return bytes(watch.run(*call, doing=f"partitioning {program.name}", timeout=None))
+        idle = {"OPENBLAS_NUM_THREADS": "1"}  # or importing numpy starts a thread for each core
+        return bytes(watch.run(*call, doing=f"partitioning {program.name}", timeout=None, environment=idle))
 
 
 def _leaves(proto: Any) -> list[Any]:
