@@ -185,3 +185,16 @@ def test_an_argument_in_another_layout_gets_a_program_of_its_own():
     doubled = hlotool.jit(lambda x: x * 2, [], force=True)
     for given in (x, jax.device_put(x, Format(Layout((1, 0)), x.sharding))):
         assert doubled(given).tolist() == [[0, 2, 4], [6, 8, 10]]
+
+
+def test_a_script_that_uses_it_is_followed_to_its_step(cli, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import hlotool, jax.numpy as jnp\n"
+        "def train_step(w): return w @ w\n"
+        "start = hlotool.jit(lambda: jnp.ones((64, 64)), ['dce'])\n"
+        "hlotool.jit(train_step, donate_argnums=0)(start())\n"
+    )
+    result = cli("dump", script, "--stage", "lowered")
+    assert hlotool.parse(result.stdout).name == "jit_train_step"
+    assert "Took hlotool.jit for jax.jit" in result.stderr

@@ -23,18 +23,22 @@ from jax._src import api_util, core  # noqa: E402
 from jax._src import mesh as mesh_lib  # noqa: E402
 
 
+def jitted(function: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    """A function that is jitted already keeps its own options, unless others are given."""
+    return function if hasattr(function, "_jit_info") and not options else jax.jit(function, **options)
+
+
 class RewrittenFunction:
     def __init__(
         self, function: Callable[..., Any], rewrite: Rewrite, notices: Notices, options: Mapping[str, Any]
     ) -> None:
-        """A function that is jitted already keeps its own options, unless others are given."""
-        is_jitted = hasattr(function, "_jit_info") and not options
-        self._jitted: Any = function if is_jitted else jax.jit(function, **options)
+        self._jitted = jitted(function, options)
         self._function, self._rewrite, self._notices, self._options = function, rewrite, notices, options
         self._replacements: dict[Hashable, Replacement] = {}  # by program
         # By trace, so that `jax.clear_caches` clears this too, and then by placement.
         self._compiled: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
-        functools.update_wrapper(self, inspect.unwrap(function) if is_jitted else function, updated=())
+        original = inspect.unwrap(function) if self._jitted is function else function
+        functools.update_wrapper(self, original, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:

@@ -17,6 +17,7 @@ import jax
 from jax._src import source_info_util
 
 from hlotool.hlo.errors import HloError
+from hlotool.xla.jit import function as rewriting
 from hlotool.xla.lowering import program_of
 from hlotool.xla.program import Program
 from hlotool.xla.script.capture import Capture, Script
@@ -129,6 +130,7 @@ class ScriptGuard:
         Placeholder.on_read = self._on_read
         Placeholder.on_closure = self._on_closure
         jax.debug.print = jax.debug.callback = self._skip_callback
+        vars(rewriting)["RewrittenFunction"] = self._skip_passes
         skip_saves(lambda: self.note("Left out Orbax's saves, since the script's arrays aren't real."))
         sys.addaudithook(self._audit)
 
@@ -159,6 +161,10 @@ class ScriptGuard:
 
     def _skip_callback(self, *args: Any, **kwargs: Any) -> None:
         self.note("Left out jax.debug.print and jax.debug.callback.")
+
+    def _skip_passes(self, function: Any, rewrite: Any, notices: Any, options: dict[str, Any]) -> Any:
+        self.note("Took hlotool.jit for jax.jit: `hlotool opt` shows what its passes gain.")
+        return rewriting.jitted(function, options)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if not (self.active and self._recordings):
