@@ -234,7 +234,7 @@ class Instruction:
         """The computations that the attribute `name` lists."""
         by_name = self.computation.module._computations
         try:
-            return tuple([by_name[callee] for callee in _NAMES.findall(self.attr(name) or "")])
+            return tuple([by_name[callee] for callee in _names(self.attr(name) or "")])
         except KeyError as missing:
             raise self.error(
                 f"it calls the computation {missing.args[0]}, which the module doesn't define",
@@ -289,6 +289,11 @@ class Instruction:
 
     def __repr__(self) -> str:
         return f"<Instruction %{self.name} = {self.shape.bare} {self.opcode}>"
+
+
+@lru_cache(maxsize=1 << 14)
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(_NAMES.findall(text))
 
 
 @lru_cache(maxsize=1024)

@@ -164,6 +164,10 @@ class Shape:
         return replace(self, dtype=dtype, layout=Layout(self.minor_to_major) if self.dims else None)
 
     def without_layout(self) -> Shape:
+        return self._without_layout
+
+    @cached_property
+    def _without_layout(self) -> Shape:
         return replace(self, layout=None, elements=tuple(e.without_layout() for e in self.elements))
 
     @cached_property

@@ -65,8 +65,12 @@ def other_backend(module: Module) -> Literal["CPU", "GPU"] | None:
 
 def needs_partitioning(module: Module) -> bool:
     """Whether its shapes are still global, so that timing it would put all devices' work on one."""
-    if module.is_scheduled or "partitioner" in module.hints or sharded_device_count(module) == 1:
+    if module.is_scheduled or "partitioner" in module.hints:
         return False
+    return _looks_global(module) and sharded_device_count(module) > 1
+
+
+def _looks_global(module: Module) -> bool:
     for call in module.find("custom-call"):
         if call.string("custom_call_target").startswith(_PARTITIONER_CALLS):
             return True
