@@ -10,6 +10,7 @@ from hlotool.hlo import HloError, Module
 from hlotool.xla.dtypes import numpy_dtype
 from hlotool.xla.embedding import embed
 from hlotool.xla.environment import protect_process
+from hlotool.xla.ragged import without_ragged_ops
 
 protect_process()
 
@@ -55,7 +56,7 @@ class Executable:
         mesh = jax.sharding.Mesh(np.array(available[:count]), ("device",))
         by_device = jax.sharding.PartitionSpec("device")
         sharding = jax.sharding.NamedSharding(mesh, by_device)
-        call = embed(module)
+        call = embed(without_ragged_ops(module))
 
         def on_each_device(*arrays: Any) -> list[Any]:
             results = call(*[jax.lax.squeeze(array, [0]) for array in arrays])
