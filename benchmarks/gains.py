@@ -1,7 +1,8 @@
 """What the passes gain over the predicted compiler with its best flags. Every figure is modelled.
 
 `rings` sets `opt`'s result for a plain sharded matmul beside the hand-written rings of the same shapes.
-`steps` runs the decompositions on the tensor-, expert- and context-parallel steps, and on a served model.
+`steps` runs the decompositions on the tensor-, expert- and context-parallel steps, a served model
+and a layer of experts.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import experts
 from prediction import cache_partitions
 
 import hlotool
@@ -84,6 +86,8 @@ def programs(data):
             )
     for name, options in SERVED.items():
         yield f"8B on v6e 2x4, {name}", partial(served, data, options), []
+    for name, backward in (("forward", False), ("with gradients", True)):
+        yield f"experts on v5p 2x2x2, {name}", partial(experts.dump, backward=backward), []
 
 
 def served(data, options):
@@ -97,7 +101,8 @@ def best_flags(module, given):
     chip, choices = plain.machine.chip, [(plain, read_flags(given))]
     if driver := safe_driver(chip):
         flags = read_flags(given) | flags_for_collectives(driver, chip)
-        flags |= read_flags(asynchronous_flag("all-to-all", driver, chip))
+        for kind in ("all-to-all", "ragged-all-to-all"):
+            flags |= read_flags(asynchronous_flag(kind, driver, chip))
         choices.append((hlotool.estimate(module, flags=flags), flags))
     return min(estimate.step_seconds for estimate, _ in choices), [flags for _, flags in choices]
 

@@ -22,7 +22,7 @@ class Dataflow:
         self.computation = computation
         self.instructions = computation.instructions
         self.collectives = computation.find(*opcodes.COLLECTIVE)
-        self.flops = {op: _flops(op) for op in computation.find("dot", "convolution")}
+        self.flops = {op: _flops(op) for op in computation.find("dot", "convolution", "ragged-dot")}
         self._ordered = ordered_by_hand(computation)
         self.fenced = {
             element: barrier.operands[0].operands[element.integer("index")]

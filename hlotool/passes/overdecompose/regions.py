@@ -88,7 +88,7 @@ def _edges(flow: Dataflow, op: Instruction, chunking: Chunking) -> list[tuple[In
 
 def _seeds(flow: Dataflow, chunks: int) -> Iterator[Seed]:
     for op in (*flow.collectives, *flow.flops):
-        for position in (0, RESULT) if op.opcode in ("reduce-scatter", "dot", "convolution") else (0,):
+        for position in (0, RESULT) if op.opcode == "reduce-scatter" or op in flow.flops else (0,):
             dims = dims_of(op.shape if position == RESULT else op.operands[0].shape)
             for d, size in enumerate(dims if all(dims) else ()):
                 is_exchanged = op.opcode == "all-to-all" and op.ints("dimensions") == (d,)
@@ -152,7 +152,7 @@ def _rank(flow: Dataflow, region: Region) -> tuple[int, ...]:
             stalled += op.shape.element_count
         elif op in flow.flops:
             flops += flow.flops[op]
-            if chunking.operands[0] and chunking.result:
+            if chunking.operands[0] and chunking.result and op.opcode != "ragged-dot":  # its rows stay whole
                 on_rows += flow.flops[op]
     collectives = sum(op.shape.element_count for op in region.collectives)
     # Without a matmul to go by, the batch is taken to come first, as it does by convention.

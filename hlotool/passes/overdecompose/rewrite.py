@@ -169,6 +169,7 @@ def _chain_scatters(b: Builder, op: Instruction, rows: _Rows) -> Instruction:
 _PARTIALS: dict[str, Callable[[Builder, Instruction, _Rows], Instruction]] = {
     "dot": _sum_matmuls,
     "convolution": _sum_matmuls,
+    "ragged-dot": _sum_matmuls,
     "reduce": _combine_reductions,
     "scatter": _chain_scatters,
 }

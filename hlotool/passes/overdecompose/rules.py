@@ -20,10 +20,6 @@ RULES: dict[str, Rule] = {}
 IDENTITIES = {"add": 0, "multiply": 1, "xor": 0, "maximum": None, "minimum": None, "and": None, "or": None}
 """The reducers whose partial results can be combined. None: using the initial value twice is harmless."""
 
-_WHOLE = {
-    "custom-call": "a kernel or other custom-call is built for its shapes, so only its source can split it",
-    "ragged-all-to-all": "which rows a ragged-all-to-all sends is only known at run time",
-}
 _MAY_GIVE_TUPLES = frozenset({"reduce", "reduce-window", "sort", "topk"}) | opcodes.COLLECTIVE
 
 
@@ -40,8 +36,10 @@ Axes = Callable[[Instruction], Iterable[Axis]]
 def chunking_for(op: Instruction, position: int, split: Split) -> Chunking | str:
     """How `op` runs in chunks if its operand at `position` (or its RESULT) is split so, or why it can't."""
     rule = RULES.get(op.opcode)
+    if op.opcode == "custom-call":
+        return "a kernel or other custom-call is built for its shapes, so only its source can split it"
     if rule is None:
-        return _WHOLE.get(op.opcode, f"there is no rule for splitting a {op.opcode}")
+        return f"there is no rule for splitting a {op.opcode}"
     if op.shape.is_tuple and not gives_like_arrays(op):
         return "its results have different shapes"
     for value in (op, *op.operands):
@@ -192,6 +190,21 @@ def _dot(op: Instruction) -> Iterable[Axis]:
     return [Axis(pair, d) for d, pair in enumerate(kept)] + [Axis(pair, None) for pair in summed]
 
 
+@_by_axes("ragged-dot", refusal="which rows are in each group is only known at run time")
+def _ragged_dot(op: Instruction) -> Iterable[Axis]:
+    dims, ragged = attributes.dot_dimensions(op), op.ints("lhs_ragged_dims")
+    if dims.lhs_batch or op.operands[2].shape.rank != 1 or op.shape.dtype == "pred":
+        return ()
+    kept: list[tuple[int | None, int | None]] = [(d, None) for d in dims.lhs_free]
+    kept += [(None, d) for d in dims.rhs_free if d not in op.ints("rhs_group_dims")]
+    first = op.shape.rank - len(kept)  # where the rows are summed over, the groups lead the result
+    axes = [Axis((*pair, None), d) for d, pair in enumerate(kept, first)]
+    axes += [
+        Axis((*pair, None), None) for pair in zip(dims.lhs_contracting, dims.rhs_contracting, strict=True)
+    ]
+    return [axis for axis in axes if axis.operands[0] not in ragged]
+
+
 @_by_axes("convolution", refusal="its window or its groups run along the batch")
 def _convolution(op: Instruction) -> Iterator[Axis]:
     if len(op.operands) != 2 or op.attr("sparsity_config") or op.shape.dtype == "pred":
@@ -266,6 +279,15 @@ def _scatter(op: Instruction) -> Iterable[Axis]:
 @_by_axes("collective-permute", "collective-broadcast", refusal="it updates a buffer in place")
 def _permute(op: Instruction) -> Iterable[Axis]:
     return _all_but(op, ()) if len(op.operands) == 1 and not op.shape.is_tuple else ()
+
+
+@_by_axes("ragged-all-to-all", refusal="which rows it sends is only known at run time")
+def _ragged_exchange(op: Instruction) -> Iterable[Axis]:
+    """Each chunk sends some columns of the same rows."""
+    if op.operands[0].shape.dims[1:] != op.shape.dims[1:]:
+        return ()
+    columns = [d for d in range(1, op.shape.rank) if d not in op.ints("dimensions")]
+    return [Axis((d, d, None, None, None, None), d) for d in columns]
 
 
 def _exchange(op: Instruction, position: int, split: Split) -> Chunking | str:

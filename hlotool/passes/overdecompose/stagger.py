@@ -45,5 +45,7 @@ def stagger(computation: Computation, chunk_of: Mapping[Instruction, int]) -> No
 def _held_until(collective: Instruction, previous: Instruction) -> list[Instruction]:
     b = Builder(collective.computation, like=collective)
     arrived = b.element(previous, 0) if previous.shape.is_tuple else previous
-    barrier = b.op("opt-barrier", b.op("tuple", *collective.operands, arrived), name="stagger")
-    return [b.element(barrier, index) for index in range(len(collective.operands))]
+    # The others of a ragged one are tables and the buffer that it writes over, which a barrier may copy.
+    sent = collective.operands[:1] if collective.opcode == "ragged-all-to-all" else collective.operands
+    barrier = b.op("opt-barrier", b.op("tuple", *sent, arrived), name="stagger")
+    return [*(b.element(barrier, index) for index in range(len(sent))), *collective.operands[len(sent) :]]
