@@ -9,9 +9,8 @@ from calibration.steps import read_steps
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path, help="the folder that holds data/")
-    print(
-        "| step | executed | model | model, if MaxText left out the causal mask | tokens |\n|---|--:|--:|--:|--:|"
-    )
+    print("| step | executed | model | model, if MaxText left out the causal mask | tokens |")
+    print("|---|--:|--:|--:|--:|")
     for step in read_steps(parser.parse_args().shared):
         result, counts = step.estimate(step.case["chip"]), step.case["model_tflops_per_device"]
         total = 1e12 * counts["total"]

@@ -289,7 +289,8 @@ def test_a_point_under_a_large_circle_can_be_picked_and_the_roofline_zooms(show,
 def test_a_figure_has_one_value_wherever_it_stands(show, sample, step):
     page = show(sample)
     figures = page.locator(".figure").all_text_contents()
-    assert (figures[0], figures[3]) == (seconds_text(step.step_seconds), bytes_text(step.peak_hbm_bytes))
+    assert (figures[0], figures[4]) == (seconds_text(step.step_seconds), bytes_text(step.peak_hbm_bytes))
+    assert figures[1:3] == [f"{step.mfu:.1%}", f"{step.tokens_per_second_per_chip:,.0f}"]
     assert f"of {bytes_text(step.usable_hbm_bytes)}" in page.text_content(".figures")
     page.click("#overview .more")
     shares = re.findall(r"recomputation (?:takes|[\d.]+ ms,) ([\d.]+%)", page.text_content("#overview"))
