@@ -20,7 +20,7 @@ from prediction import cache_partitions
 import hlotool
 from hlotool.compiler.partitioning import partitioned
 from hlotool.machine.flag_text import read_flags
-from hlotool.machine.flags import asynchronous_flag, flags_for_collectives, safe_driver
+from hlotool.machine.flags import flags_for_collectives, safe_driver
 from hlotool.passes.choosing import choose_passes
 from hlotool.passes.registry import DEFAULT_PIPELINE
 from hlotool.report.optimization import optimization_text
@@ -101,8 +101,6 @@ def best_flags(module, given):
     chip, choices = plain.machine.chip, [(plain, read_flags(given))]
     if driver := safe_driver(chip):
         flags = read_flags(given) | flags_for_collectives(driver, chip)
-        for kind in ("all-to-all", "ragged-all-to-all"):
-            flags |= read_flags(asynchronous_flag(kind, driver, chip))
         choices.append((hlotool.estimate(module, flags=flags), flags))
     return min(estimate.step_seconds for estimate, _ in choices), [flags for _, flags in choices]
 

@@ -236,6 +236,8 @@ COLLECTIVE_FLAGS = {
 def flags_for_collectives(mode: str, chip: Chip) -> dict[str, Any]:
     """What `--collectives MODE` is short for, as far as the chip's compiler allows it."""
     flags = dict(COLLECTIVE_FLAGS.get(mode, {}))
+    if mode in _BY_DRIVER:
+        flags |= _on(mode, "all-to-all", "ragged-all-to-all")
     if mode == "fused" and not chip.fuses_safely:
         flags |= dict.fromkeys(_on("fused", "reduce-scatter", "all-reduce"), False)
     return flags

@@ -71,6 +71,8 @@ def test_a_mode_is_short_for_its_flags(chip, mode):
         for given in ({"flags": flags}, {"collectives": mode})
     )
     assert by_flags == by_mode
+    for kind in ("all-to-all", "ragged-all-to-all", "collective-permute"):
+        assert resolve_machine(4, chip=chip, flags=flags).overlaps(kind) == (mode != "blocking")
 
 
 def test_settings_are_read_in_their_units():
