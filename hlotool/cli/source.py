@@ -49,10 +49,14 @@ def _may_be_a_module(name: str) -> bool:
 
 def _is_script(name: str, args: Sequence[str]) -> bool:
     """A Python file that quotes some HLO is read, as any paste is, unless it is given arguments."""
-    if not name.endswith(".py"):
+    return name.endswith(".py") and (bool(args) or not _holds_hlo(name))
+
+
+def _holds_hlo(name: str) -> bool:
+    try:
+        load(name)
+    except HloError:
         return False
-    with contextlib.suppress(HloError):
-        return bool(args) or load(name) is None
     return True
 
 
