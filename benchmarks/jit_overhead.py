@@ -2,8 +2,8 @@
 
     python benchmarks/jit_overhead.py [SAMPLE:SIZE:CHIP ...] [--repeats N]
 
-Each time is from a new process: its CPU seconds from the traced step to the executable, with those of its
-children and of importing hlotool. The median is printed.
+Each time is the median of new processes' CPU seconds, with those of their children. XLA's is from the traced
+step to its executable. What is added is from importing hlotool to the program that XLA is handed.
 """
 
 import argparse
@@ -20,8 +20,9 @@ from pathlib import Path
 CASES = (
     "transformer_fsdp:small:v6e",
     "transformer_tensor_parallel:small:v6e",
+    "transformer_fsdp:full:v6e",
+    "mlp:small:v6e",
     "transformer_fsdp:full:7x",
-    "transformer_tensor_parallel:full:v6e",
 )
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8", "TPU_SKIP_MDS_QUERY": "1"}
 
@@ -31,11 +32,14 @@ def measure(case, compiler):
     sample, size, chip = case.split(":")
     step, arguments = importlib.import_module(sample).build(size)
     step.trace(*arguments)
+    if compiler == "hlotool":
+        step.lower(*arguments)  # JAX's own work, which it caches
     start = sum(os.times()[:4])
     with warnings.catch_warnings(record=True, action="always") as said:
         if compiler == "hlotool":
-            step = importlib.import_module("hlotool").jit(step, chip=chip)
-        step.lower(*arguments).compile()
+            importlib.import_module("hlotool").jit(step, chip=chip).lower(*arguments)
+        else:
+            step.lower(*arguments).compile()
     pays = not any("nothing pays" in str(warning.message) for warning in said)
     print(json.dumps([sum(os.times()[:4]) - start, pays]))
 
@@ -62,7 +66,7 @@ def main():
         plain, first, cached = (statistics.median(runs[n][0] for runs in rounds) for n in range(3))
         print(
             f"{case:40} {'rewritten' if rounds[0][1][1] else 'nothing pays':12} jax.jit {plain:5.2f}  "
-            f"first {first:5.2f} ({first / plain - 1:+.0%})  again {cached:5.2f} ({cached / plain - 1:+.0%})",
+            f"added {first:5.2f} ({first / plain:.0%})  from the cache {cached:5.2f} ({cached / plain:.0%})",
             flush=True,
         )
     return None
