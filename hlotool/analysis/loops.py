@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 
@@ -72,7 +73,24 @@ class TripCounts:
         except Unknown:
             return None
 
-    def _count(self, loop: Instruction, known: Mapping[_Path, int]) -> int:
+    def at_most(self, loop: Instruction) -> int | None:
+        """The limit of a loop that may end early, as `(i < 32) & ~done` does."""
+        limits: list[int] = []
+        tests: list[tuple[Value, _Calls]] = [(Value(loop.callee("condition").root), ())]
+        self._steps, self._operations, self._unchanged = 0, 0, {}
+        while tests and self._steps < _MOST_STEPS:
+            self._steps += 1
+            with contextlib.suppress(Unknown):
+                test, calls = self._origin(*tests.pop())
+                if test.instruction.opcode == "and":
+                    tests += [(Value(side), calls) for side in test.instruction.operands]
+                else:
+                    limits.append(self._count(loop, {}, test, calls))
+        return min(limits, default=None)
+
+    def _count(
+        self, loop: Instruction, known: Mapping[_Path, int], test: Value | None = None, calls: _Calls = ()
+    ) -> int:
         def first(paths: Iterable[_Path]) -> _State:
             return {
                 path: Counter(known[path])
@@ -82,7 +100,7 @@ class TripCounts:
             }
 
         used: list[_Path] = []
-        goes_on = self._formula(Value(loop.callee("condition").root), (), used, 0)
+        goes_on = self._formula(test or Value(loop.callee("condition").root), calls, used, 0)
         if not goes_on(first(used)).now:
             return 0  # whatever the body would do
         following = self._body(loop, used, 0)

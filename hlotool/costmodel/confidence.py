@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from hlotool.costmodel.network import ALGORITHMS
+from hlotool.costmodel.routines import DECOMPOSITIONS
 from hlotool.machine.machine import Machine
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ _MOST_TERMS = 64
 _PADDED = 2
 _WORTH_SAYING = 0.01
 _INDEXING = frozenset({"gather", "reverse", "scatter", "sort", "topk"})
-_ROUGH_OPCODES = frozenset({"cholesky", "fft", "triangular-solve"})
+_ROUGH = frozenset({"cholesky", "fft", "triangular-solve", *DECOMPOSITIONS})
 
 
 def errors_of(ops: Sequence[OpEstimate], machine: Machine, seconds: float, is_compiled: bool) -> Errors:
@@ -87,9 +88,13 @@ def difference_error(a: Errors, b: Errors, seconds: float) -> float:
     return math.hypot(apart, _LEAST_DIFFERENCE * seconds)
 
 
+def _routine(op: OpEstimate) -> str:
+    return op.instruction.string("custom_call_target") or op.instruction.opcode
+
+
 def _kind_of_work(op: OpEstimate, machine: Machine) -> str:
     cost, instruction = op.cost, op.instruction
-    if cost.unmodelled or instruction.opcode in _ROUGH_OPCODES:
+    if cost.unmodelled or _routine(op) in _ROUGH:
         return "unmeasured"
     if cost.is_kernel or instruction.opcode == "ragged-dot":
         return "kernel"
@@ -146,9 +151,9 @@ def caveats(ops: Sequence[OpEstimate], machine: Machine, step_seconds: float) ->
             f"Collectives are taken to hide behind compute for {hoped / step_seconds:.0%} of the step. "
             f"On {chip.name} XLA overlaps only some, or none without flags: see --collectives blocking."
         )
-    rough = [op for op in ops if op.instruction.opcode in _ROUGH_OPCODES]
+    rough = [op for op in ops if _routine(op) in _ROUGH]
     if (seconds := sum(op.runs * op.seconds for op in rough)) > _WORTH_SAYING * step_seconds:
-        names = ", ".join(sorted({op.instruction.opcode for op in rough}))
+        names = ", ".join(sorted(set(map(_routine, rough))))
         sentences.append(
             f"The time of {names} is a rough count, and {seconds / step_seconds:.0%} of the step."
         )

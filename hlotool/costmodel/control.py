@@ -29,6 +29,9 @@ class Control:
             return trips
         return max((each[loop] for each in self._choices([loop])[0] if loop in each), default=None)
 
+    def at_most(self, loop: Instruction) -> int | None:
+        return self._derived.at_most(loop)
+
     def slowest(
         self, computation: Computation, seconds: Callable[[Computation], float]
     ) -> Iterator[tuple[Choices, tuple[str, ...]]]:

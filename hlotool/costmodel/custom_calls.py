@@ -8,7 +8,7 @@ from typing import Any
 
 from hlotool.costmodel.mxu import Matmul, dot_matmul, matmul_of
 from hlotool.costmodel.region import Node
-from hlotool.costmodel.routines import complex_parts, top_k
+from hlotool.costmodel.routines import DECOMPOSITIONS, complex_parts, top_k
 from hlotool.costmodel.vpu import VectorWork
 
 BOOKKEEPING = frozenset(
@@ -65,4 +65,6 @@ def library_vector_work(node: Node) -> VectorWork | None:
     target, count = node.target, node.operands[0].shape.element_count
     if target in ("PartialReduce", "ApproxTopK"):
         return VectorWork(count, _PARTIAL_REDUCE_OPS * count)
+    if target in DECOMPOSITIONS and node.operands[0].shape.rank > 1:
+        return DECOMPOSITIONS[target](node)
     return top_k(node) if target == "TopK" else None

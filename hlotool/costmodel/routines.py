@@ -135,6 +135,35 @@ def _factorisation(node: Node) -> VectorWork:
     return VectorWork(flops, cycles=rows * row_cycles, matrix_rows=_F32_PASSES * flops / (block * LANES or 1))
 
 
+def _by_panels(node: Node) -> VectorWork:
+    """QR or LU: each column is reduced, then applied to its panel, and the rest is matmuls."""
+    matrix = node.operands[0].shape
+    steps = min(matrix.dims[-2:])
+    # Reflectors are already there, and only a block's square is filled a column at a time.
+    height = min(steps, LANES) if node.target == _REFLECTORS else matrix.dims[-2]
+    columns = math.prod(matrix.dims[:-2]) * steps
+    flops = columns * steps * (max(matrix.dims[-2:]) - steps / 3) * (1 if node.target == _LU else 2)
+    cycles = columns * (2 * _LANE_WAIT_CYCLES + math.ceil(height / SUBLANES) * _COMPARE_CYCLES)
+    return VectorWork(flops, cycles=cycles, matrix_rows=_F32_PASSES * flops / (2 * LANES * LANES))
+
+
+def _jacobi(node: Node) -> VectorWork:
+    """A sweep is a round for each column, which rotates the matrix on both sides, and the eigenvectors."""
+    matrix = node.operands[0].shape
+    rounds = matrix.dims[-1] * matrix.dims[-1].bit_length()  # sweeps grow as the logarithm of the side
+    flops = 9 * matrix.element_count * rounds
+    return VectorWork(flops, flops, one_core_cycles=rounds * 2 * _LANE_WAIT_CYCLES)
+
+
+_LU, _REFLECTORS = "LuDecomposition", "ProductOfElementaryHouseholderReflectors"
+# The custom calls of jax.numpy.linalg. Nothing measures them.
+DECOMPOSITIONS: dict[str, Rule] = {
+    "Eigh": _jacobi,
+    _LU: _by_panels,
+    _REFLECTORS: _by_panels,
+    "Qr": _by_panels,
+}
+
 RULES: dict[str, Rule] = {
     "cholesky": _factorisation,
     "fft": _fft,

@@ -45,7 +45,7 @@ class Timeline:
 
 
 _Costs = Callable[[Instruction], OpCost]
-_UNKNOWN_TRIPS = OpCost(unmodelled="the loop's trip count is unknown, so it counts once (see --trip-count)")
+_UNKNOWN_TRIPS = "the loop's trip count is unknown, so it counts once{} (see --trip-count)"
 _LONGEST_SECONDS = 1e100  # far enough from the largest float that no total overflows
 _COSTLIEST_BRANCH = OpCost(assumptions=("A conditional counts as its costliest branch.",))
 
@@ -164,7 +164,9 @@ class _Run:
         if instruction.opcode == "while":
             trips = chosen[instruction] if instruction in chosen else trips_of(instruction)
             if trips is None:
-                self._timeline.notes.append((instruction, _UNKNOWN_TRIPS))
+                limit = trips_of.at_most(instruction)
+                reason = _UNKNOWN_TRIPS.format(f", though it may run {limit:,} times" if limit else "")
+                self._timeline.notes.append((instruction, OpCost(unmodelled=reason)))
             trips = 1 if trips is None else trips
             condition, body = bodies
             runs = [(condition, trips + 1), (body, trips)]

@@ -30,6 +30,46 @@ def test_an_unknown_trip_count_is_listed_and_can_be_given(faults):
     assert (given.matmul_flops, given.unmodelled) == (134_217_728 * 10**9, ())
 
 
+@pytest.mark.parametrize(("join", "is_limited"), [("and", True), ("or", False)])
+def test_a_loop_that_may_end_early_gives_its_limit(join, is_limited):
+    module = hlotool.parse(f"""HloModule generate
+    test {{
+      s = (s32[], pred[]) parameter(0)
+      i = s32[] get-tuple-element(s), index=0
+      more = pred[] get-tuple-element(s), index=1
+      limit = s32[] constant(32)
+      below = pred[] compare(i, limit), direction=LT
+      ROOT both = pred[] {join}(below, more)
+    }}
+    body {{
+      s = (s32[], pred[]) parameter(0)
+      i = s32[] get-tuple-element(s), index=0
+      more = pred[] get-tuple-element(s), index=1
+      two = s32[] constant(2)
+      next = s32[] add(i, two)
+      ROOT t = (s32[], pred[]) tuple(next, more)
+    }}
+    ENTRY main {{
+      more = pred[] parameter(0)
+      zero = s32[] constant(0)
+      first = (s32[], pred[]) tuple(zero, more)
+      ROOT loop = (s32[], pred[]) while(first), condition=test, body=body
+    }}""")
+    (loop,) = hlotool.estimate(module, chip="v5e").unmodelled
+    assert ("may run 16 times" if is_limited else "counts once (see") in loop.reason
+
+
+@pytest.mark.parametrize(
+    ("target", "flops"),
+    [("Qr", 4 * 384**3 / 3), ("LuDecomposition", 2 * 384**3 / 3), ("Eigh", 9 * 9 * 384**3)],
+)
+def test_a_decomposition_is_counted_and_called_rough(target, flops):
+    call = f'y = (f32[2,384,384], f32[2,384]) custom-call(x), custom_call_target="{target}"'
+    result = hlotool.estimate(scheduled("x = f32[2,384,384] parameter(0)", call), chip="v5e")
+    assert (result.vector_flops, result.unmodelled) == (pytest.approx(2 * flops), ())
+    assert any(f"{target} is a rough count" in note for note in result.assumptions)
+
+
 def test_a_library_matmul_counts(faults):
     result = fault(faults, "gemm_custom_call")
     assert (result.matmul_flops, result.vector_flops, result.unmodelled) == (46_080, 576, ())

@@ -14,7 +14,7 @@ from hlotool.costmodel.estimate import OpEstimate
 from hlotool.costmodel.layouts import LANES
 from hlotool.costmodel.model import CostModel
 from hlotool.costmodel.region import Node
-from hlotool.costmodel.routines import index_count, scatter_window, slides
+from hlotool.costmodel.routines import DECOMPOSITIONS, index_count, scatter_window, slides
 from hlotool.hlo import parse
 from hlotool.hlo.attributes import reducer_opcode
 from hlotool.machine.machine import Machine
@@ -31,10 +31,13 @@ ROUTINES = {
     "sort": "Sort fewer or shorter rows, or use jax.lax.top_k if only the first few are needed.",
     "triangular-solve": "It goes a row at a time: use smaller matrices, or invert once and multiply.",
     "cholesky": "It goes a row at a time: use smaller matrices, or an iteration of matmuls.",
+    "decomposition": "QR, LU and eigh go a column at a time: use smaller matrices, decompose less often, or "
+    "use an iteration of matmuls.",
     "fft": "For a short axis multiply with the Fourier matrix, and keep real and imaginary parts apart.",
 }
 _OTHER_NAMES = {"topk": "top-k", "TopK": "top-k", "X64Combine": "fft", "X64SplitHigh": "fft"}
 _OTHER_NAMES |= {"X64SplitLow": "fft", "InvertDiagBlocksLowerTriangular": "triangular-solve"}
+_OTHER_NAMES |= dict.fromkeys(DECOMPOSITIONS, "decomposition")
 _WORTH_REWRITING = 0.75  # of its time, at most
 _MOST_KINDS = 8
 _LARGEST_FORM = 1 << 40  # elements
