@@ -31,7 +31,7 @@ from hlotool.tools.compare import compare
 )
 @output_option
 def command(profile: str, dump: str | None, form: str, top: int, output: Path | None, **options: Any) -> None:
-    """Set a real TPU profile's times beside the predicted ones, op by op.
+    """Set a TPU profile's times beside the predicted ones, op by op.
 
     PROFILE is an .xplane.pb, a .trace.json.gz or the profiler's folder. DUMP is the compiled module,
     for a profile that doesn't hold it.

@@ -55,7 +55,7 @@ format_option = click.option(
     "--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True
 )
 as_is_option = click.option(
-    "--as-is", is_flag=True, help="Don't fuse and schedule a module that isn't scheduled yet."
+    "--as-is", is_flag=True, help="Time an uncompiled module as written, with no predicted compiler."
 )
 script_options = together(
     click.argument("args", nargs=-1, metavar="[-- ARGS...]"),

@@ -1,4 +1,4 @@
-"""Limits on what a module may hold. Each is far above any real dump; docs/hlo.md lists them."""
+"""Limits on what a module may hold. Each is far above any real dump; docs/inputs.md lists them."""
 
 MAX_NESTING = 64  # tuples in tuples, inline instructions, brackets in an attribute
 MAX_CALL_DEPTH = 64  # computations that call computations

@@ -47,7 +47,8 @@ def _cost(text: str) -> float | dict[str, float]:
 
 class MachineOptions(TypedDict, total=False):
     chip: Annotated[
-        str | os.PathLike[str] | Chip | None, Option("NAME|FILE", f"{', '.join(CHIP_NAMES)} or a chip file.")
+        str | os.PathLike[str] | Chip | None,
+        Option("NAME|FILE", f"{', '.join(CHIP_NAMES)}, a slice such as v6e-256, or a chip file."),
     ]
     topology: Annotated[str | Sequence[int] | None, Option("4x4x4", "The chips of one slice.")]
     slices: Annotated[int | None, Option("N", "Slices, joined by DCN.", int)]

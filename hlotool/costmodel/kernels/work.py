@@ -25,10 +25,10 @@ class KernelWork:
 
     matmuls: tuple[Matmul, ...] = ()
     matmul_flops: float = 0
-    vector_ops: float = 0
+    vector_ops: float = 0  # loads, stores and broadcasts are free, and what repeats along an axis counts once
     transcendentals: float = 0
-    cross_lane_elements: float = 0
-    hbm_bytes: float = 0
+    cross_lane_elements: float = 0  # transposes, rolls, and a register's row for each reduction along lanes
+    hbm_bytes: float = 0  # blocks and DMAs as stored, with re-reads. Operands in VMEM are left out
     remote_bytes: float = 0  # sent to other devices
     first_block_bytes: float = 0  # fetched before anything can be computed
     last_block_bytes: float = 0  # written after everything has been
