@@ -241,5 +241,5 @@ def _choose(recordings: list[Recording], choice: str | None, script: Script, gua
     # Of equals the last: a loop's first step may get arguments that aren't yet sharded like the rest's.
     best = max(matches, key=lambda n: (recordings[n - 1].rank, n))
     if len(matches) > 1:
-        guard.note(f"Took {best} {names[best - 1]}, the largest of: {listing}. --module takes another.")
+        guard.note(f"Took {names[best - 1]} ({best}), the largest of: {listing}. --module takes another.")
     return recordings[best - 1]
