@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 _BYTES = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}
 _DECIMAL_BYTES = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "KB": 10**3}
@@ -52,6 +52,12 @@ def seconds_text(seconds: float, digits: int | None = None) -> str:
 def bytes_text(size: float, digits: int | None = None) -> str:
     unit = _unit(size, _BYTES)
     return f"{size:.0f} B" if unit == "B" else f"{_figures(size / _BYTES[unit], digits)} {unit}"
+
+
+def bytes_apart(size: float, limit: float, text: Callable[[float], str] = bytes_text) -> tuple[str, str]:
+    """Both as `text` has them, or with more figures where that would make them look equal."""
+    pairs = [(text(size), text(limit)), *((bytes_text(size, n), bytes_text(limit, n)) for n in range(4, 13))]
+    return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
 
 
 def flops_text(flops: float) -> str:

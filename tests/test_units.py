@@ -47,3 +47,9 @@ def test_printing():
 @pytest.mark.parametrize("size", [12, 1023 << 10, 3 << 29])
 def test_what_is_printed_reads_back(size):
     assert units.read_bytes(units.bytes_text(size)) == size
+
+
+def test_a_size_never_looks_equal_to_the_limit_that_it_is_over():
+    assert units.bytes_apart(15.84 * 2**30, 15.75 * 2**30) == ("15.84 GiB", "15.75 GiB")
+    assert units.bytes_apart(32 << 30, 16 << 30, units.brief_bytes) == ("32 GiB", "16 GiB")
+    assert units.bytes_apart(1 << 30, 1 << 30) == ("1.00 GiB", "1.00 GiB")

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from hlotool.cli.budgets import budget_options, enforce
-from hlotool.cli.options import ScriptCommand, as_is_option, flags, model_options, page_format_option
+from hlotool.cli.options import ScriptCommand, as_is_option, flags, format_option, model_options
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.cli.source import source_options, take_modules
 from hlotool.hlo import Module
@@ -41,7 +41,8 @@ _THROUGHPUT_OPTIONS = {
 @model_options
 @as_is_option
 @flags(_THROUGHPUT_OPTIONS)
-@page_format_option(
+@format_option(
+    "html",
     "perfetto",
     "hlo",
     "baseline",

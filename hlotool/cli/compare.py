@@ -25,7 +25,7 @@ from hlotool.tools.compare import compare
     help="Fit the chip to the profile, and write it here.",
 )
 @machine_options
-@format_option
+@format_option()
 @click.option(
     "--top", type=click.IntRange(min=0), default=20, show_default=True, help="Ops in the table; 0 for all."
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from hlotool.cli.options import ScriptCommand, as_is_option, model_options, page_format_option
+from hlotool.cli.options import ScriptCommand, as_is_option, format_option, model_options
 from hlotool.cli.output import output_option, terminal_style, write_result
 from hlotool.cli.source import source_options, take_modules
 from hlotool.report.diff import diff_text
@@ -22,7 +22,7 @@ from hlotool.tools.diff import diff
 @source_options
 @model_options
 @as_is_option
-@page_format_option()
+@format_option("html", help="html is a page.")
 @click.option(
     "--top", type=click.IntRange(min=0), default=10, show_default=True, help="Changes to list; 0 for all."
 )

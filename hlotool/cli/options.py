@@ -25,6 +25,8 @@ def flags(options: Mapping[str, Option]) -> Callable[[_Command], _Command]:
 
 def _flag(keyword: str, option: Option) -> Callable[[Any], Any]:
     def read(_: click.Context, __: click.Parameter, given: Any) -> Any:
+        if option.is_list:
+            given = ",".join(text.strip(", ") for text in given) if given else None
         try:
             if option.read_all:
                 return option.read_all(given) or option.default
@@ -44,16 +46,13 @@ def _flag(keyword: str, option: Option) -> Callable[[Any], Any]:
         keyword,
         metavar=option.metavar,
         help=option.help,
-        multiple=option.is_mapping,
+        multiple=option.is_mapping or option.is_list,
         callback=read,
     )
 
 
 machine_options = flags(options_of(MachineOptions))
 model_options = flags(options_of(ModelOptions))
-format_option = click.option(
-    "--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True
-)
 as_is_option = click.option(
     "--as-is", is_flag=True, help="Time an uncompiled module as written, with no predicted compiler."
 )
@@ -66,20 +65,22 @@ script_options = together(
 script_arguments = together(click.argument("script", metavar="SCRIPT.py"), script_options)
 
 
-def page_format_option(*others: str, help: str = "html is a page.") -> Callable[[Callable[..., None]], Any]:
-    """--format for a command that has a page, which `-o NAME.html` asks for too."""
+def format_option(*others: str, help: str = "") -> Callable[[Callable[..., None]], Any]:
+    """--format, which the name given to -o otherwise chooses."""
+    named = ["json", "html"] if "html" in others else ["json"]
 
     def add(command: Callable[..., None]) -> Any:
         @click.option(
             "--format",
             "form",
-            type=click.Choice(["text", "json", "html", *others]),
-            help=f"{help} The default is text, or html with -o NAME.html.",
+            type=click.Choice(["text", "json", *others]),
+            help=f"{help} The default is text, unless -o ends in .{' or .'.join(named)}.".strip(),
         )
         @functools.wraps(command)
         def formatted(form: str | None, **parameters: Any) -> None:
-            is_page = parameters["output"] and parameters["output"].suffix.lower() in (".html", ".htm")
-            command(form=form or ("html" if is_page else "text"), **parameters)
+            ending = parameters["output"].suffix.lower()[1:] if parameters["output"] else ""
+            ending = "html" if ending == "htm" else ending
+            command(form=form or (ending if ending in named else "text"), **parameters)
 
         return formatted
 

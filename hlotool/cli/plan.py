@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Column
 
 from hlotool.cli.guard import keep_inputs
-from hlotool.cli.options import ScriptCommand, flags, page_format_option, script_arguments
+from hlotool.cli.options import ScriptCommand, flags, format_option, script_arguments
 from hlotool.cli.output import output_option, say, terminal_style, write_result
 from hlotool.machine.options import ModelOptions, Option, options_of
 from hlotool.machine.prices import PRICE_OPTION
@@ -150,7 +150,7 @@ _OPTIONS = {
 @click.option(
     "--dumps", type=click.Path(path_type=Path), metavar="DIR", help="Write each candidate's HLO here."
 )
-@page_format_option()
+@format_option("html", help="html is a page.")
 @click.option("--frontier", is_flag=True, help="Plot latency against cost.")
 @click.option("--all", "full", is_flag=True, help="List every candidate.")
 @output_option

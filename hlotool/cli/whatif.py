@@ -23,10 +23,12 @@ from hlotool.tools.whatif import AXES, whatif
 from hlotool.units import read_bytes
 
 _OWN_OPTIONS = {
-    "axes": Option("AXIS,AXIS", f"Try only these: {', '.join(AXES)}. Passes are the slowest."),
-    "chips": Option("NAME,FILE", "The other chips to try. By default, those with a list price."),
+    "axes": Option("AXIS,AXIS", f"Try only these: {', '.join(AXES)}. Passes are the slowest.", is_list=True),
+    "chips": Option(
+        "NAME,FILE", "The other chips to try. By default, those with a list price.", is_list=True
+    ),
     "slice_counts": Option(
-        "2,4,8", "The numbers of slices to try.", lambda text: [*map(int, text.split(","))]
+        "2,4,8", "The numbers of slices to try.", lambda text: [*map(int, text.split(","))], is_list=True
     ),
     "prices": PRICE_OPTION,
     "gradient_size": Option(
@@ -41,7 +43,7 @@ _OWN_OPTIONS = {
 @source_arguments
 @model_options
 @flags(_OWN_OPTIONS)
-@format_option
+@format_option()
 @click.option("--all", "full", is_flag=True, help="Give every row's flags, and every assumption.")
 @click.option("-q", "--quiet", is_flag=True, help="Don't report progress.")
 @output_option

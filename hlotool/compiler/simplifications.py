@@ -2,7 +2,8 @@
 
 Evidence: in the compiled steps a dot that isn't a product of matrices is a `multiply`, with a `reduce` if it
 sums, and a quantized matmul reads its 8-bit operands. A scan's outputs start as `AllocateBuffer`.
-XLA's `scatter_expander.cc` makes the update.
+XLA's `scatter_expander.cc` makes the update. `approx_max_k` counts its own indices (TPU-KNN, arXiv
+2206.14286).
 """
 
 from __future__ import annotations
@@ -17,17 +18,25 @@ from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.rewrite.base import PassContext
 from hlotool.rewrite.replacing import replace_each
 
+_APPROXIMATE = ("ApproxTopK", "PartialReduce")
+_SCORES_WRITTEN = (
+    "A matmul before approx_max_k is taken to write out its scores. The TPU compiler may fuse the two, "
+    "which would save their time and memory."
+)
+
 
 def run(module: Module, context: PassContext) -> list[str]:
     matmuls = module.find("dot", "convolution", "ragged-dot")
     changed = sum(map(_read_narrow_integers, matmuls)) + sum(map(_leave_unfilled, module.find("while")))
+    searches = [op for op in module.find("custom-call") if op.string("custom_call_target") in _APPROXIMATE]
+    changed += sum(map(_count_own_indices, searches))
     for computation in dict.fromkeys(op.computation for op in (*matmuls, *module.find("scatter"))):
         changed += replace_each(
             computation, lambda op: _RULES[op.opcode](op) if op.opcode in _RULES else None
         )
     if changed:
         remove_dead_code(module)
-    return []
+    return [_SCORES_WRITTEN] if any(x.opcode == "dot" for op in searches for x in op.operands) else []
 
 
 def _read_narrow_integers(matmul: Instruction) -> bool:
@@ -36,6 +45,14 @@ def _read_narrow_integers(matmul: Instruction) -> bool:
     if widened:
         matmul.set_operands([x.operands[0] if x in widened else x for x in matmul.operands])
     return bool(widened)
+
+
+def _count_own_indices(call: Instruction) -> bool:
+    spread = {x: x.operands[0] if x.opcode == "broadcast" else x for x in call.operands[1:]}
+    if iotas := [x for x, source in spread.items() if source.opcode == "iota"]:
+        first = Builder(call.computation, like=call).constant(0, iotas[0].shape.dtype)
+        call.set_operands([first if x in iotas else x for x in call.operands])
+    return bool(iotas)
 
 
 def _leave_unfilled(loop: Instruction) -> bool:

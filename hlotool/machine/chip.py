@@ -20,7 +20,7 @@ CHIP_NAMES = tuple(
     sorted({path.stem for path in CHIP_FOLDER.glob("*.toml")} - {"common"}, key=lambda name: name.lstrip("v"))
 )
 FORMAT = 1
-_ACCELERATOR = re.compile(r"\s*(\w+)-([0-9]{1,9})\s*")
+_ACCELERATOR = re.compile(r"\s*(\w+)[-:]([0-9]{1,9}(?:x[0-9]{1,9})*)\s*")
 
 Rings = tuple[tuple[str, tuple[int, ...]], ...]
 """Topologies, each with its devices' numbers in the order of a ring."""
@@ -151,18 +151,20 @@ def load_chip(chip: str | os.PathLike[str] | Chip) -> Chip:
     )
 
 
-def chips_named(chip: str | os.PathLike[str] | Chip | None) -> int | None:
-    """The chips of an accelerator type, whose number counts cores: v5p-128 has 64, and v6e-256 has 256."""
+def slice_named(chip: str | os.PathLike[str] | Chip | None) -> str | None:
+    """The topology in v5e:2x4, or the chips of an accelerator type, which counts cores: v5p-128 has 64."""
     accelerator = _ACCELERATOR.fullmatch(chip.lower()) if isinstance(chip, str) else None
     if not accelerator or not (found := chip_of_device_kind(accelerator[1])):
         return None
+    if "x" in accelerator[2]:
+        return accelerator[2]
     chips, spare = divmod(int(accelerator[2]), found.cores)
     if spare or not chips:
         raise HloError(
             f"there is no {chip}: the number counts cores, and a {found} chip has {found.cores}",
             hint=f"Try {accelerator[1]}-{4 * found.cores}, or --chip {found} with --topology.",
         )
-    return chips
+    return str(chips)
 
 
 def find_chip(wanted: Callable[[Chip], bool]) -> Chip | None:

@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 from hlotool.hlo.errors import HloError
 from hlotool.hlo.limits import MAX_DEVICES
-from hlotool.machine.chip import Chip, chip_names, chips_named, load_chip
+from hlotool.machine.chip import Chip, chip_names, load_chip, slice_named
 from hlotool.machine.flag_text import read_flags
 from hlotool.machine.flags import Switches, remarks, switches_of
 from hlotool.machine.options import COLLECTIVE_MODES, MachineOptions, takes
@@ -171,16 +171,17 @@ def resolve_machine(devices: int | None, **options: Unpack[MachineOptions]) -> M
 
 
 def given_topology(options: Mapping[str, Any]) -> str | Sequence[int] | None:
-    """The option, or else the count of chips in an accelerator type such as v6e-256."""
+    """The option, or else the slice in a name such as v6e-256."""
     topology: str | Sequence[int] | None = options.get("topology")
-    if (chips := chips_named(options.get("chip"))) is None:
+    if (named := slice_named(options.get("chip"))) is None:
         return topology
+    chips = math.prod(_sizes(named, "topology", "4x4x4"))
     if topology is not None and math.prod(sides := _sizes(topology, "topology", "4x4x4")) != chips:
         raise HloError(
             f"{options['chip']} has {chips} chips, but the topology has {math.prod(sides)}",
             hint="Leave out the topology, or the number after the chip's name.",
         )
-    return topology or str(chips)
+    return topology or named
 
 
 def vmem_limit_bytes(limit: str | int) -> int:
@@ -195,7 +196,7 @@ def vmem_limit_bytes(limit: str | int) -> int:
 
 def _sizes(value: str | Sequence[int], what: str, example: str) -> tuple[int, ...]:
     is_listed = isinstance(value, Iterable) and not isinstance(value, str)
-    parts = map(str, value) if is_listed else re.split(r"\s*[xX,\u00d7]\s*", str(value).strip())
+    parts = map(str, value) if is_listed else re.split(r"\s*[xX,*\u00d7]\s*", str(value).strip(" ()[],"))
     sizes = tuple(int(part) if re.fullmatch(r"[0-9]{1,9}", part) else 0 for part in parts)
     if not sizes or not all(sizes):
         raise HloError(f"{value!r} is not a {what}", hint=f"Give whole numbers from 1 up, as in {example}.")

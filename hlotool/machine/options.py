@@ -31,6 +31,8 @@ class Option:
     """Then the flag is the keyword's singular, and is given once for each NAME=VALUE. `read` gets VALUE."""
     read_all: Callable[[Sequence[str]], Any] | None = None
     """For a mapping that has a syntax of its own. It gets the text of each time that the flag is given."""
+    is_list: bool = False
+    """Then the flag may be repeated, and `read` gets its texts joined by commas."""
 
 
 def _count(text: str) -> int:

@@ -23,7 +23,7 @@ from hlotool.report.text import RESOURCE_TITLES, first_few, printable, run_text
 from hlotool.tools.analyze.breakdowns.totals import placed_ops, repeated_ops
 from hlotool.tools.findings import Finding
 from hlotool.tools.findings.places import unmodelled_sources
-from hlotool.units import bytes_text, count_text, counted, dollars_text, flops_text, seconds_text
+from hlotool.units import bytes_apart, bytes_text, count_text, counted, dollars_text, flops_text, seconds_text
 
 _BAR_WIDTH = 30
 _VERDICTS = {
@@ -99,7 +99,7 @@ def _throughput(estimate: Estimate, per_chip: float) -> str:
 def _memory(estimate: Estimate) -> Text:
     low, high = map(bytes_text, estimate.peak_hbm_bytes_range)
     verdict, style = _VERDICTS[estimate.fit]
-    peak, usable = bytes_text(estimate.peak_hbm_bytes), bytes_text(estimate.machine.usable_hbm_bytes)
+    peak, usable = bytes_apart(estimate.peak_hbm_bytes, estimate.machine.usable_hbm_bytes)
     likely = f"  (likely {low} to {high})" if low != high else ""
     moved = f", {bytes_text(estimate.hbm_bytes)} moved" if estimate.fit == "fits" else ""
     return Text(f"{verdict}: {peak} of {usable} at the peak{likely}{moved}", style=style)

@@ -113,7 +113,12 @@ def test_the_page_does_not_grow_with_trip_counts():
 
 @pytest.mark.parametrize(
     ("options", "start"),
-    [(["-o", "a.HTML"], "<!doctype"), (["-o", "a.html", "--format", "json"], "{"), (["-o", "a.json"], None)],
+    [
+        (["-o", "a.HTML"], "<!doctype"),
+        (["-o", "a.html", "--format", "json"], "{"),
+        (["-o", "a.json"], "{"),
+        (["-o", "a.txt"], None),
+    ],
 )
 def test_the_output_s_name_asks_for_a_page_unless_a_format_is_given(
     cli, tmp_path, monkeypatch, options, start

@@ -197,7 +197,7 @@ def test_attention_with_the_suggested_blocks_gains_about_what_was_promised():
 
 def test_the_command_keeps_progress_out_of_its_result(samples, cli):
     path = samples / "dumps/mlp.compiled.hlo.xz"
-    run = cli("whatif", path, "--axes", "vmem,slices", "--price", "v5e=0.6", "--format", "json")
+    run = cli("whatif", path, "--axes", "vmem,", "--axes", "slices", "--price", "v5e=0.6", "--format", "json")
     expected = hlotool.whatif(hlotool.load(path), axes="vmem,slices", prices={"v5e": 0.6}).to_dict()
     assert json.loads(run.stdout) == expected
     assert expected["schema"] == 1

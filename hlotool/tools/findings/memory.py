@@ -10,7 +10,7 @@ from hlotool.costmodel.tensorcore import TensorCore
 from hlotool.machine.flags import vmem_flag, vmem_limits
 from hlotool.tools.analyze.fit import ops_that_overflow
 from hlotool.tools.findings.step import Flaw, Rebuild, Step, lasting
-from hlotool.units import brief_bytes
+from hlotool.units import brief_bytes, bytes_apart
 
 _BUFFERS_NAMED = 8
 _WORTH_RETILING = 0.05  # of an op's time: less is the noise of one tiling against another
@@ -22,10 +22,11 @@ def out_of_hbm(step: Step) -> Iterator[Flaw]:
     if memory.peak_bytes <= room:
         return
     largest, excess = memory.buffers[0], memory.peak_bytes - room
+    need, has = bytes_apart(memory.peak_bytes, room, brief_bytes)
     yield Flaw(
         "out-of-hbm",
         largest.instruction,
-        f"Out of HBM: {brief_bytes(memory.peak_bytes)} where {brief_bytes(room)} is usable. "
+        f"Out of HBM: {need} where {has} is usable. "
         f"The largest buffer is {largest.instruction.name}, {largest.shape.bare}: "
         f"{brief_bytes(largest.bytes)}",
         _hbm_remedy(memory),

@@ -20,6 +20,7 @@ from hlotool.hlo.attributes import reducer_opcode
 from hlotool.machine.machine import Machine
 from hlotool.tools.findings.step import LEAST_SHARE, Flaw, Step, lasting
 
+SPLITTING = "splitting of 64-bit elements"
 # What is left to say where no form is faster.
 ROUTINES = {
     "gather": "A gather pays for every index: take fewer and whole rows, or use a slice or a mask.",
@@ -33,10 +34,12 @@ ROUTINES = {
     "cholesky": "It goes a row at a time: use smaller matrices, or an iteration of matmuls.",
     "decomposition": "QR, LU and eigh go a column at a time: use smaller matrices, decompose less often, or "
     "use an iteration of matmuls.",
+    SPLITTING: "A TPU holds a complex or 64-bit array as two of 32 bits, and splits and joins arguments and "
+    "results: pass real and imaginary parts apart, and use no f64 or int64.",
     "fft": "For a short axis multiply with the Fourier matrix, and keep real and imaginary parts apart.",
 }
-_OTHER_NAMES = {"topk": "top-k", "TopK": "top-k", "X64Combine": "fft", "X64SplitHigh": "fft"}
-_OTHER_NAMES |= {"X64SplitLow": "fft", "InvertDiagBlocksLowerTriangular": "triangular-solve"}
+_OTHER_NAMES = {"topk": "top-k", "TopK": "top-k", "InvertDiagBlocksLowerTriangular": "triangular-solve"}
+_OTHER_NAMES |= dict.fromkeys(("X64Combine", "X64SplitHigh", "X64SplitLow"), SPLITTING)
 _OTHER_NAMES |= dict.fromkeys(DECOMPOSITIONS, "decomposition")
 _WORTH_REWRITING = 0.75  # of its time, at most
 _MOST_KINDS = 8

@@ -8,7 +8,7 @@ from hlotool.costmodel.cost import OpCost
 from hlotool.costmodel.estimate import OpEstimate
 from hlotool.hlo import Instruction
 from hlotool.hlo.sources import op_name
-from hlotool.tools.findings.routines import ROUTINES, routine_of
+from hlotool.tools.findings.routines import ROUTINES, SPLITTING, routine_of
 from hlotool.tools.findings.step import Costs, Flaw, Step, lasting
 
 _MUCH = 0.2  # of the step
@@ -42,6 +42,8 @@ def slow_ops(step: Step, explained: Costs) -> Iterator[Flaw]:
     by_cause: dict[str, list[OpEstimate]] = {}
     for op in sorted(slow, key=lambda op: -op.step_seconds):
         by_cause.setdefault(_cause(step, op), []).append(op)
+    if "fft" in by_cause:  # it is why the numbers are complex
+        by_cause["fft"] += by_cause.pop(SPLITTING, [])
     largest = max(by_cause.values(), key=step.share_of)
     for cause, ops in by_cause.items():
         if ops is largest or step.share_of(ops) >= _MUCH:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hlotool.hlo.errors import HloError
-from hlotool.machine.chip import chips_named
+from hlotool.machine.chip import slice_named
 from hlotool.machine.machine import Machine, resolve_machine
 from hlotool.tools.plan.space import Candidate
 
@@ -87,7 +87,7 @@ def machines_for(
     errors: dict[tuple[str, int], HloError] = {}
     used = set()
     for c, chip in enumerate(chips):
-        is_sized = chips_named(chip) is not None
+        is_sized = slice_named(chip) is not None
         if not (topologies or is_sized):
             raise HloError(
                 "say which slice to plan for", hint="Give --chip v6e-256, or --chip v5p --topology 4x4x4."

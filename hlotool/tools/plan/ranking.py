@@ -10,7 +10,7 @@ from hlotool.costmodel.confidence import difference_error
 from hlotool.tools.plan.goal import Goal
 from hlotool.tools.plan.results import Entry, Figures, Ranking, Trial
 from hlotool.tools.plan.space import Candidate
-from hlotool.units import bytes_text, counted, seconds_text
+from hlotool.units import bytes_apart, counted, seconds_text
 
 _NETWORK = ("ici", "dcn")
 _COSTS = {
@@ -154,7 +154,7 @@ def _entry(candidate: Candidate, trial: Trial, goal: Goal) -> Entry:
     status, reason = "ranked" if trial.status == "timed" else trial.status, trial.reason
     figures, machine = trial.figures, goal.machine(candidate)
     if figures and figures.peak_hbm_bytes > machine.usable_hbm_bytes:
-        need, has = bytes_text(figures.peak_hbm_bytes), bytes_text(machine.usable_hbm_bytes)
+        need, has = bytes_apart(figures.peak_hbm_bytes, machine.usable_hbm_bytes)
         status, reason = "too-large", f"needs {need} of HBM, and has {has}"
     elif figures and figures.step_seconds > goal.limit(candidate):
         status, reason = "too-slow", f"a step takes {seconds_text(figures.step_seconds)}"

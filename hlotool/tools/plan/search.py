@@ -23,7 +23,7 @@ from hlotool.tools.plan.results import Figures, Trial
 from hlotool.tools.plan.space import Candidate
 from hlotool.tools.plan.timing import Job
 from hlotool.tools.plan.workers import DaskCluster, LocalWorkers
-from hlotool.units import bytes_text, seconds_text
+from hlotool.units import bytes_apart, seconds_text
 from hlotool.xla.environment import child_environment
 from hlotool.xla.planning.reads import still_hold
 from hlotool.xla.planning.source import Traced
@@ -175,7 +175,7 @@ class Search:
             return Trial(status="skipped", reason=reason)
         usable = self.goal.machine(candidate).usable_hbm_bytes
         if self._pruner(stage) and traced.argument_bytes > usable:
-            need = f"{bytes_text(traced.argument_bytes)} of HBM, and it has {bytes_text(usable)}"
+            need = "{} of HBM, and it has {}".format(*bytes_apart(traced.argument_bytes, usable))
             return Trial(status="too-large", reason=f"its arguments alone need {need}")
         same = (r.trial for r in self._records(candidate, stage) if r.digest == traced.digest)
         return next(

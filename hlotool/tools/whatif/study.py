@@ -13,7 +13,7 @@ from hlotool.machine.options import ModelOptions
 from hlotool.tools.analyze import estimate
 from hlotool.tools.analyze.fit import over_vmem_limit
 from hlotool.tools.whatif.result import Alternative
-from hlotool.units import brief_bytes
+from hlotool.units import brief_bytes, bytes_apart
 
 _SECONDS_PER_HOUR = 3600
 _SAME = 0.005
@@ -70,7 +70,7 @@ class Study:
     def _misfit(self, result: Estimate, peak: int) -> str | None:
         machine = result.machine
         if peak > machine.usable_hbm_bytes:
-            return f"HBM: {brief_bytes(peak)} of {brief_bytes(machine.usable_hbm_bytes)}"
+            return "HBM: {} of {}".format(*bytes_apart(peak, machine.usable_hbm_bytes, brief_bytes))
         as_compiled = machine.chip == self.machine.chip and machine.vmem_limit_is_assumed
         if self.base.stage == "compiled" and as_compiled:
             return None  # it did compile, whatever its limit was

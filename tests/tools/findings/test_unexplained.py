@@ -15,6 +15,8 @@ from tests.fixtures.findings import (
     ("step", "argument", "cause"),
     [
         (jnp.fft.fft, array(1024, 1024, dtype="float32"), "the fft"),
+        (lambda x: x * x, array(1024, 1024, dtype="complex64"), "splitting of 64-bit elements"),
+        (jnp.linalg.qr, array(512, 512, dtype="float32"), "the decomposition"),
         (lambda x: jnp.tan(x) ** x, array(4096, 4096, dtype="float32"), "vector work"),
         (lambda xs: jax.lax.scan(lambda h, x: (h @ x, None), xs[0], xs)[0], array(2000, 8, 8), "small ops"),
     ],
