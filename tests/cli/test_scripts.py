@@ -75,3 +75,24 @@ def test_mistakes_are_refused_before_anything_runs(cli, words, complaint):
     assert result.exit_code == 2
     assert complaint in result.stderr
     assert "Running" not in result.stderr
+
+
+def test_a_callback_into_python_is_listed_as_not_modelled(cli, tmp_path):
+    script = tmp_path / "host.py"
+    script.write_text("""
+import jax, jax.numpy as jnp, numpy as np
+from jax.experimental import io_callback
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+@jax.jit
+def step(x):
+    io_callback(print, None, x.sum(), ordered=True)
+    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x @ x)
+
+rows = NamedSharding(Mesh(np.array(jax.devices()), "x"), PartitionSpec("x"))
+step(jnp.ones((2048, 2048), device=rows))
+""")
+    report = json.loads(cli("analyze", script, "--chip", "v5e-4", "--format", "json").stdout)
+    (call,) = report["unmodelled"]
+    assert "python_callback" in call["reason"]
+    assert report["matmul_flops"] == 2 * 2048**3 / 4

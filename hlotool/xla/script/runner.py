@@ -20,6 +20,7 @@ from hlotool.hlo.errors import HloError
 from hlotool.xla.jit import function as rewriting
 from hlotool.xla.lowering import program_of
 from hlotool.xla.program import Program
+from hlotool.xla.script.callbacks import make_opaque
 from hlotool.xla.script.capture import Capture, Script
 from hlotool.xla.script.checkpoints import skip_saves
 from hlotool.xla.script.disguise import disguise_devices, disguise_settings
@@ -130,6 +131,7 @@ class ScriptGuard:
         Placeholder.on_read = self._on_read
         Placeholder.on_closure = self._on_closure
         jax.debug.print = jax.debug.callback = self._skip_callback
+        make_opaque(lambda: self.note("Callbacks into Python are custom calls named python_callback here."))
         vars(rewriting)["RewrittenFunction"] = self._skip_passes
         skip_saves(lambda: self.note("Left out Orbax's saves, since the script's arrays aren't real."))
         sys.addaudithook(self._audit)
