@@ -19,12 +19,17 @@ def priorities(graph: Graph, base: Sequence[int]) -> list[int]:
         clock += graph.seconds[node]
         due[node], place[node] = clock, place_in_base
     users_left = [len(users) for users in graph.after]
-    latest = [(-due[node], -place[node], node) for node in base if not users_left[node]]
+
+    def entry(node: int) -> tuple[float, bool, int, int]:
+        """Of two transfers that are due together, the one that waits for work goes last."""
+        return -due[node], node not in graph.dones or graph.is_input[node], -place[node], node
+
+    latest = [entry(node) for node in base if not users_left[node]]
     heapq.heapify(latest)
     taken_from: dict[Hashable, float] = {}
     rank, next_rank = [0] * graph.size, graph.size
     while latest:
-        node = heapq.heappop(latest)[2]
+        node = heapq.heappop(latest)[-1]
         rank[node] = next_rank = next_rank - 1
         if transfer := graph.dones.get(node):
             ends = min([due[node], *(taken_from.get(link, clock) for link in transfer.links)])
@@ -37,7 +42,7 @@ def priorities(graph: Graph, base: Sequence[int]) -> list[int]:
             due[needed] = min(due[needed], due[node] - graph.seconds[node])
             users_left[needed] -= 1
             if not users_left[needed]:
-                heapq.heappush(latest, (-due[needed], -place[needed], needed))
+                heapq.heappush(latest, entry(needed))
     return rank
 
 

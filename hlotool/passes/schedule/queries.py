@@ -53,6 +53,7 @@ class ModuleQueries:
         self.policy = policy
         self._context = context
         self._costs: dict[Instruction, OpCost] = {}
+        self._first_cores: dict[int, int] = {}  # by a transfer's links
         self._effects = Effects()
         self.divergence = Divergence(module)
         self._fixed = self.divergence.answered_elsewhere
@@ -110,8 +111,10 @@ class ModuleQueries:
             return ()
         bits = range(transfer.links.bit_length())
         links: list[Hashable] = [bit for bit in bits if transfer.links >> bit & 1]
-        if 2 * transfer.sparsecores > self._context.machine.sparsecores:
-            links.append("sparsecores")
+        if transfer.sparsecores:  # transfers on other links take other cores, while there are any
+            first = self._first_cores.setdefault(transfer.links, len(self._first_cores))
+            cores = max(self._context.machine.sparsecores, 1)
+            links += sorted({("sparsecore", (first + n) % cores) for n in range(transfer.sparsecores)})
         return tuple(links) or (transfer.resource,)
 
     def has_effect(self, instruction: Instruction) -> bool:
