@@ -2,8 +2,11 @@
 
 The MXU rounds such an operand to bf16 anyway, so the compiler rounds it where it is made, which halves its
 traffic in HBM and on the network. This leaves mixed types, and a CPU would compute other results.
+So is a sum across devices that has bf16 on both sides, as `jnp.sum` over a sharded axis makes.
 
 Evidence: the types of matmuls' operands, and of the gathers before them, in compiled dumps of f32 programs.
+No compiled dump has such a sum. XLA's `bfloat16_conversion_folding.cc` folds converts into all-reduces, and
+GPT-3's step in int8 is 19% shorter than f32 sums would allow.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ _Value = tuple[Instruction, int | None]
 """An array, or an element of a tuple."""
 
 _SENDS = frozenset({"all-gather", "all-to-all", "collective-permute"})
+_SUMS = frozenset({"all-reduce", "reduce-scatter"})
 _PASSES_ON = frozenset({"bitcast", "opt-barrier", "reshape"})
 _MOVES = _SENDS | _PASSES_ON | (opcodes.MOVES - {"gather", "reverse"})
 _WRITES = (_MOVES - _PASSES_ON) | opcodes.ELEMENTWISE | {"convolution", "dot", "fusion"}
@@ -26,16 +30,16 @@ def run(module: Module, context: PassContext) -> list[str]:
     if not (count := _narrow(module)):
         return []
     return [
-        f"{count} f32 arrays that only default-precision matmuls read are taken to be stored and sent as "
-        "bf16, as the TPU compiler would."
+        f"{count} f32 arrays that only default-precision matmuls read, or that are rounded anyway, are taken "
+        "to be stored and sent as bf16, as the TPU compiler would."
     ]
 
 
 def _narrow(module: Module) -> int:
     """Returns how many arrays became bf16."""
-    if not any(
-        x.shape.dtype == "f32" for matmul in module.find("dot", "convolution") for x in matmul.operands
-    ):
+    operands = (x for matmul in module.find("dot", "convolution") for x in matmul.operands)
+    sums = module.find(*_SUMS, *(f"{kind}-start" for kind in _SUMS))
+    if not any(x.shape.dtype == "f32" for x in operands) and not any(map(_sends, sums)):
         return 0
     count = 0
     for computation in main_computations(module):
@@ -75,7 +79,7 @@ class Rounded:
             return (user, None) in self.values
         if opcode == "opt-barrier":
             return (user, index) in self.values
-        if opcode in _SENDS and opcodes.is_async_done(user.opcode):
+        if opcodes.is_async_done(user.opcode) and _sends(user):
             return (user, None) in self.values
         if index is not None:
             return False
@@ -85,13 +89,37 @@ class Rounded:
             return all((self._parameters[user][n], None) in self.values for n in positions)
         if user.opcode == "tuple":
             return all((user, n) in self.values for n in positions)
-        if opcode in _SENDS and opcodes.is_async_start(user.opcode):
-            return (user, 1) in self.values
+        if _sends(user):
+            return (
+                user,
+                1 if opcodes.is_async_start(user.opcode) and user.shape.is_tuple else None,
+            ) in self.values
         return (
             user.shape.dtype == "bf16"
             if opcode == "convert"
             else opcode in _MOVES and (user, None) in self.values
         )
+
+
+def _sends(op: Instruction) -> bool:
+    """Whether it is a collective that can carry its array rounded."""
+    kind = opcodes.synchronous(op.opcode)
+    if kind not in _SUMS:
+        return kind in _SENDS
+    start = op.operands[0] if opcodes.is_async_done(op.opcode) else op
+    return len(start.operands) == 1 and _holds_bf16(start.operands[0])
+
+
+def _holds_bf16(value: Instruction) -> bool:
+    """Whether it was only widened. A reduction of one element, which a device's own part is, adds nothing."""
+    if value.opcode == "fusion":
+        return _holds_bf16(value.callees[0].root)
+    if value.opcode not in ("bitcast", "convert", "copy", "reduce", "reshape", "transpose"):
+        return False
+    source = value.operands[0]
+    if source.shape.element_count != value.shape.element_count:
+        return False
+    return (value.opcode == "convert" and source.shape.dtype == "bf16") or _holds_bf16(source)
 
 
 def _f32_parts(value: Instruction) -> list[int | None]:
@@ -113,8 +141,8 @@ def _retype(instruction: Instruction, rounded: set[_Value]) -> int:
         instruction.shape = Shape.tuple_of(operand.shape for operand in operands)
     elif opcode in _PASSES_ON:
         instruction.shape = operands[0].shape if shape.is_tuple else retyped(shape, operands[0].shape.dtype)
-    elif opcode in _WRITES or opcodes.synchronous(opcode) in _SENDS:
-        if opcode.removesuffix("-start") in _SENDS:
+    elif opcode in _WRITES or _sends(instruction):
+        if opcode.removesuffix("-start") in _SENDS | _SUMS:
             builder = Builder(instruction.computation, like=instruction)
             narrow = builder.convert(operands[0], "bf16")
             narrow.shape = as_declared(narrow.shape)
