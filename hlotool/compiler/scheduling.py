@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hlotool.compiler import rematerialization
 from hlotool.compiler.late_order import late_order
-from hlotool.compiler.sparsecore import is_too_small_to_offload
+from hlotool.compiler.sparsecore import is_left_to_tensorcore
 from hlotool.hlo import Computation, Instruction, Module, opcodes
 from hlotool.machine.torus import DCN
 from hlotool.passes.schedule import Schedule, choose_forms
@@ -43,8 +43,8 @@ class _XlaPolicy(Policy):
         """A collective of several arrays stays one."""
 
     def overlaps(self, collective: Instruction) -> bool:
-        machine = self.context.machine
-        overlaps = machine.overlaps(kind_of(collective)) and not is_too_small_to_offload(collective, machine)
+        machine, kind = self.context.machine, kind_of(collective)
+        overlaps = machine.overlaps(kind) and not is_left_to_tensorcore(collective, kind, machine)
         return overlaps or self._is_sent_by_hosts(collective)
 
     def _is_sent_by_hosts(self, collective: Instruction) -> bool:

@@ -3,13 +3,16 @@
 Evidence: in the compiled 7x steps, with the flag or without, every gather of 32,768 indices or more from a
 table of 4 MiB or more is offloaded, but for one of narrow rows. One of 1,024 rows in a profile isn't.
 Their all-reduces of under 200 KiB all stay on the TensorCore.
+No compiled step shows how many axes an offload may span on other chips: that is from MaxText's list of flags.
 """
 
 from __future__ import annotations
 
 from hlotool.analysis.effects import main_computations
 from hlotool.hlo import Builder, Computation, Instruction, Module, Shape
+from hlotool.hlo.groups import device_groups
 from hlotool.machine.machine import Machine
+from hlotool.machine.torus import Torus
 from hlotool.rewrite.base import PassContext
 
 _LEAST_INDICES, _LEAST_TABLE_BYTES = 1 << 13, 1 << 22
@@ -39,10 +42,16 @@ def _spread(computation: Computation, dones: list[Instruction]) -> None:
     computation.reorder(sorted(places, key=places.__getitem__))
 
 
-def is_too_small_to_offload(collective: Instruction, machine: Machine) -> bool:
-    is_xlas_choice = machine.collectives == "as-compiled" and machine.offloads("all-reduce")
-    is_small = collective.shape.unpadded_bytes < _LEAST_REDUCED_BYTES
-    return is_xlas_choice and is_small and collective.opcode == "all-reduce"
+def is_left_to_tensorcore(collective: Instruction, kind: str, machine: Machine) -> bool:
+    """Whether XLA keeps this one back, though it offloads others of its kind."""
+    if machine.collectives != "as-compiled" or not machine.offloads(kind):
+        return False
+    if kind == "all-reduce":
+        return collective.opcode == kind and collective.shape.unpadded_bytes < _LEAST_REDUCED_BYTES
+    if not machine.switches.not_offloaded or not collective.attr("replica_groups"):
+        return False
+    axes = len(Torus(machine).footprint(device_groups(collective)).spans)
+    return (kind, axes) in machine.switches.not_offloaded
 
 
 def _is_large(gather: Instruction) -> bool:

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections import Counter
 
 from hlotool.analysis.effects import main_computations
+from hlotool.compiler.sparsecore import is_left_to_tensorcore
 from hlotool.hlo import Builder, Instruction, Module, Shape
 from hlotool.hlo.groups import device_groups
 from hlotool.hlo.sources import op_name
@@ -34,7 +35,11 @@ def cannot_scatter(collective: Instruction, machine: Machine) -> bool:
         return True
     axes = [length for length in machine.topology if length > 1]
     is_large_square = len(axes) == 2 and axes[0] == axes[1] and machine.slice_devices > 4
-    if machine.offloads("reduce-scatter") or not (len(axes) == 3 or is_large_square):
+    if not (len(axes) == 3 or is_large_square):
+        return False
+    if machine.offloads("reduce-scatter") and not is_left_to_tensorcore(
+        collective, "reduce-scatter", machine
+    ):
         return False
     in_one_slice = Counter(device // machine.slice_devices for device in device_groups(collective)[0])
     return max(in_one_slice.values()) == machine.slice_devices

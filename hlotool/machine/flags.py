@@ -25,6 +25,8 @@ class Switches:
 
     drivers: Mapping[str, str]
     """For each kind of collective that runs beside compute, who drives it. The other kinds block."""
+    not_offloaded: frozenset[tuple[str, int]] = frozenset()
+    """Offloaded kinds that block all the same, each with the number of torus axes over which it does."""
     vmem_limit: int | None = None
     offloads_gathers: bool = False
     """Whether SparseCores do the `gather` op."""
@@ -94,12 +96,12 @@ _FOR_ANY_DRIVER = {
 # On unless they are turned off, on every chip.
 _ON_BY_DEFAULT = (_FUSION, f"{_FUSION}_fuse_all_gather")
 
-# Companions are advised with a flag, and switch nothing in the model. These widen an offload from one axis
-# of the torus to several.
+# These widen an offload from one axis of the torus to several, on the chips that don't offload by default.
 _MORE_AXES = {
-    "all-gather": (f"{_OFFLOAD}_2d_all_gather", f"{_OFFLOAD}_3d_all_gather"),
-    "reduce-scatter": (f"{_OFFLOAD}_nd_reduce_scatter",),
+    "all-gather": {f"{_OFFLOAD}_2d_all_gather": (2,), f"{_OFFLOAD}_3d_all_gather": (3,)},
+    "reduce-scatter": {f"{_OFFLOAD}_nd_reduce_scatter": (2, 3)},
 }
+# Companions are advised with a flag, and switch nothing in the model.
 # MaxText sets these with every offload, on the chips that don't offload by default.
 _OFFLOAD_COMPANIONS = {
     "xla_tpu_use_tc_device_shape_on_sc": True,
@@ -112,11 +114,10 @@ _FUSION_COMPANION = f"{_FUSION}_multiple_steps"
 _ON_COLLECTIVES = {
     _FUSION,
     *_FOR_ANY_DRIVER.values(),
+    *(name for names in _MORE_AXES.values() for name in names),
     *(name for kinds in _BY_DRIVER.values() for names in kinds.values() for name in names),
 }
-KNOWN_FLAGS = frozenset(
-    {*_SETTINGS, *_ON_COLLECTIVES, *_OFFLOAD_COMPANIONS, _FUSION_COMPANION}.union(*_MORE_AXES.values())
-)
+KNOWN_FLAGS = frozenset({*_SETTINGS, *_ON_COLLECTIVES, *_OFFLOAD_COMPANIONS, _FUSION_COMPANION})
 
 
 def _is_auto(value: str) -> bool:
@@ -138,7 +139,8 @@ def switches_of(flags: Mapping[str, str], chip: Chip) -> Switches:
     settings.setdefault("offloads_gathers", chip.default_driver == "sparsecore")
     if not chip.sparsecores:
         settings.pop("offloads_gathers", None)
-    return Switches(drivers=_drivers(_defaults(chip) | on, chip), **settings)
+    on = _defaults(chip) | on
+    return Switches(drivers=_drivers(on, chip), not_offloaded=_not_offloaded(on, chip), **settings)
 
 
 def changes_a_default(name: str, value: str, chip: Chip) -> bool:
@@ -177,18 +179,36 @@ def _drivers(on: Mapping[str, bool], chip: Chip) -> dict[str, str]:
     return drivers | {kind: general for kind, name in _FOR_ANY_DRIVER.items() if on.get(name)}
 
 
+def _not_offloaded(on: Mapping[str, bool], chip: Chip) -> frozenset[tuple[str, int]]:
+    """MaxText's list of flags says that the basic ones cover one axis. What can be fused instead overlaps."""
+    drivers = _drivers(on, chip)
+    return frozenset(
+        (kind, axes)
+        for kind, flags in _MORE_AXES.items()
+        if drivers.get(kind) == "sparsecore" != chip.default_driver
+        if not all(map(on.get, (_FUSION, *_BY_DRIVER["fused"][kind])))
+        for name, covered in flags.items()
+        for axes in covered
+        if not on.get(name) and axes <= chip.torus_dimensions
+    )
+
+
 def _can_offload(chip: Chip) -> bool:
     return chip.sparsecore_collectives and chip.sparsecores > 0
 
 
 def remarks(flags: Mapping[str, str], chip: Chip) -> list[str]:
     """Sentences on the flags that don't do what the user may think."""
-    sentences, drivers = [], switches_of(flags, chip).drivers
+    sentences, switches = [], switches_of(flags, chip)
     asked = {name for name in flags.keys() & _ON_COLLECTIVES if not _is_auto(flags[name])}
     asked = {name for name in asked if _truth(flags[name].lower())}
     for kind, names in _BY_DRIVER["fused"].items():
-        if kind not in drivers and names[0] in asked and names[1] not in flags:
+        if kind not in switches.drivers and names[0] in asked and names[1] not in flags:
             sentences.append(f"Every {kind} blocks: {names[0]} does nothing without {names[1]}=true.")
+    for kind, wider in _MORE_AXES.items():
+        if lacking := [name for name, axes in wider.items() if (kind, axes[0]) in switches.not_offloaded]:
+            needed = " ".join(command_line(dict.fromkeys(lacking, True)))
+            sentences.append(f"Any {kind} over several axes of the torus is only offloaded with {needed}.")
     if any(name.startswith(_OFFLOAD) for name in asked):
         missing = {name: value for name, value in _companions(chip).items() if name not in flags}
         if not _can_offload(chip):

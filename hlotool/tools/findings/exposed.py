@@ -76,10 +76,13 @@ def _flags(step: Step) -> tuple[set[str], str, Rebuild] | None:
     machine, waiting = step.machine, defaultdict[str, float](float)
     # One that is asynchronous shows that the flag for its kind is set already.
     drivers = {t.kind: t.driver for op, t in step.collectives() if op.cost.phase and t.driver != "blocking"}
+    asynchronous = set(drivers)
     drivers |= machine.switches.drivers
     for op, transfer in step.collectives():
         waiting[transfer.kind] += op.exposed_seconds
-    kinds = [kind for kind in waiting if kind not in drivers and step.share(waiting[kind]) >= LEAST_SHARE]
+    too_wide = {kind for kind, _ in machine.switches.not_offloaded} - asynchronous
+    blocking = (kind for kind in waiting if kind not in drivers or kind in too_wide)
+    kinds = [kind for kind in blocking if step.share(waiting[kind]) >= LEAST_SHARE]
     offloads = "sparsecore" in (machine.chip.default_driver, *drivers.values())
     driver = "sparsecore" if offloads else safe_driver(machine.chip)
     if not kinds or not driver or machine.collectives != "as-compiled":

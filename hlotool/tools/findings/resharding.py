@@ -136,7 +136,7 @@ def _scatter_remedy(step: Step, op: OpEstimate) -> tuple[str, Rebuild | None]:
     wanted = machine.chip.sparsecore_collectives and asynchronous_flag(
         "reduce-scatter", "sparsecore", machine.chip
     )
-    is_set = machine.offloads("reduce-scatter")
+    is_set = machine.offloads("reduce-scatter") and not machine.switches.not_offloaded
     flags = "" if is_set else " ".join(flags_to_set(wanted or "", dict(machine.flags), machine.chip))
     return (
         f"The compiler often doesn't join the two over several torus axes: {flags and f'set {flags}, '}shard "

@@ -11,6 +11,7 @@ from tests.fixtures.findings import (
     matmul,
     of_kind,
 )
+from tests.fixtures.texts import module_of
 
 
 def test_waiting_for_the_host():
@@ -84,3 +85,16 @@ def test_decoding_gains_what_free_links_do_and_not_its_waits(faults):
     promised = sum(finding.gain_seconds for finding in of_kind(result, "exposed-collective"))
     assert promised == pytest.approx(result.step_seconds - free.step_seconds, rel=0.25)
     assert promised < 0.75 * result.exposed_collective_seconds
+
+
+def test_the_flag_that_widens_an_offload_is_advised():
+    body = f"""x = bf16[8192,8192] parameter(0)
+        shard = bf16[2048,8192] parameter(1)
+        whole = bf16[8192,8192] all-gather(shard), dimensions={{0}}, {RING}
+        square = bf16[8192,8192] dot(x, x), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+        ROOT both = bf16[8192,8192] add(square, whole)"""
+    offload = "--xla_tpu_enable_sparse_core_collective_offload"
+    result = hlotool.estimate(module_of(body, devices=4), chip="v6e", flags=f"{offload}_all_gather=true")
+    finding = next(filter(flags_in, of_kind(result, "exposed-collective")))
+    assert f"{offload}_2d_all_gather=true" in flags_in(finding)
+    assert finding.gain_seconds > 0
