@@ -97,7 +97,7 @@ _FOR_ANY_DRIVER = {
 _ON_BY_DEFAULT = (_FUSION, f"{_FUSION}_fuse_all_gather")
 
 # These widen an offload from one axis of the torus to several, on the chips that don't offload by default.
-_MORE_AXES = {
+_MORE_AXES: dict[str, dict[str, tuple[int, ...]]] = {
     "all-gather": {f"{_OFFLOAD}_2d_all_gather": (2,), f"{_OFFLOAD}_3d_all_gather": (3,)},
     "reduce-scatter": {f"{_OFFLOAD}_nd_reduce_scatter": (2, 3)},
 }
