@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hlotool.hlo.errors import HloError
 from hlotool.machine.chip import Chip, chip_names, chip_of_device_kind
+from hlotool.units import counted
 
 
 class Place(NamedTuple):
@@ -28,7 +29,8 @@ class Target:
 
     def __str__(self) -> str:
         slices = f"{self.slices} slices of " if self.slices > 1 else ""
-        return f"{slices}{self.chip.name} {'x'.join(map(str, self.topology))} ({self.devices} devices)"
+        devices = counted(self.devices, "device")
+        return f"{slices}{self.chip.name} {'x'.join(map(str, self.topology))} ({devices})"
 
     @property
     def device_kind(self) -> str:

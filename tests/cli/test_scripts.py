@@ -96,3 +96,10 @@ step(jnp.ones((2048, 2048), device=rows))
     (call,) = report["unmodelled"]
     assert "python_callback" in call["reason"]
     assert report["matmul_flops"] == 2 * 2048**3 / 4
+
+
+def test_a_missing_package_says_where_to_install_it(cli, tmp_path):
+    script = tmp_path / "needs.py"
+    script.write_text("import a_package_that_is_missing\n")
+    run = cli("analyze", script, "--chip", "v5e-1")
+    assert run.exit_code == 2 and "install its packages there" in run.stderr

@@ -154,6 +154,15 @@ def test_each_buffer_at_the_peak_has_a_line_or_an_argument_s_name(show, sample, 
 
 
 @browser
+def test_a_gain_that_is_only_a_bound_says_so(show):
+    bound = Finding(
+        kind="any", title="Slow", remedy="Less.", instruction_names=(), gain_seconds=1e-6, gain_is_bound=True
+    )
+    timed = Finding(kind="any", title="Slow", remedy="Less.", instruction_names=(), gain_seconds=1e-6)
+    page = show(page_of(training_step(), [bound, timed]))
+    assert ["up to" in text for text in page.locator(".finding").all_inner_texts()] == [True, False]
+
+
 def test_a_finding_leads_to_ops_with_a_line_and_lists_as_many_as_it_says(show, sample):
     page = show(sample)
     page.click("#overview .more")

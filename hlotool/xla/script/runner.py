@@ -208,13 +208,13 @@ def _explain_failure(error: BaseException, script: Script, guard: ScriptGuard, t
     if guard.read_latest_results and not _raised_inside_jit(error):
         guard.end(f"The script then failed at line {line}: {cause.splitlines()[0]}")
         return
-    raise HloError(
-        f"the script failed: {cause}",
-        source=str(script),
-        line=line,
-        hint=f"It ran with {target.devices} {target.chip} devices, which --topology and --chip change. "
-        "Its own arguments go after `--`.",
-    ) from error
+    hint = (
+        f"It runs under {sys.executable}: install its packages there, or hlotool beside them."
+        if isinstance(error, ModuleNotFoundError)
+        else f"It ran with {target.devices} {target.chip} devices, which --topology and --chip change. "
+        "Its own arguments go after `--`."
+    )
+    raise HloError(f"the script failed: {cause}", source=str(script), line=line, hint=hint) from error
 
 
 def _raised_inside_jit(error: BaseException) -> bool:

@@ -15,7 +15,7 @@ function findingsCard() {
 function findingItem(finding) {
   const { gain_seconds: seconds, gain_bytes: bytes } = finding;
   const gains = [
-    seconds > 0 && [el("div.gain", secondsText(seconds)), el("div.muted", `${shareText(seconds)} of the step`)],
+    seconds > 0 && [finding.gain_is_bound && el("div.muted", "up to"), el("div.gain", secondsText(seconds)), el("div.muted", `${shareText(seconds)} of the step`)],
     bytes > 0 && [el("div.gain", bytesText(bytes)), el("div.muted", "of memory")],
   ];
   return el("div.finding",
