@@ -15,13 +15,18 @@ from hlotool.hlo.late_binding import with_operands_bound
 from hlotool.hlo.stages import is_predicted, other_backend, stage
 
 _PREDICTED = "The module is hlotool's prediction of what the TPU compiler would make, not a real compile."
+TIMED_AS_WRITTEN = (
+    "hlotool's own schedule is timed as written, though XLA would redo it. "
+    "The gain that would reach a TPU is on the line 'Modelled step' of `hlotool opt`."
+)
+_BY_SCHEDULER = {"predicted": [_PREDICTED], "hlotool": [TIMED_AS_WRITTEN]}
 
 
 def estimate_once_compiled(module: Module, cost: CostModel, *, as_is: bool = False) -> Estimate:
     """What the module would cost on a TPU: `analyze` and the passes both ask this. It isn't edited."""
     with gc_paused():
         timed = given = with_operands_bound(module)
-        assumed = [_PREDICTED] if is_predicted(module) else []
+        assumed: list[str] = []
         if not _is_final(module, cost.machine.collectives):
             from hlotool.compiler.stages import predict
 
@@ -33,6 +38,7 @@ def estimate_once_compiled(module: Module, cost: CostModel, *, as_is: bool = Fal
             from hlotool.compiler.own_shards import with_doubts
 
             result = with_doubts(result)
+    assumed = _BY_SCHEDULER.get(module.hints.get("scheduler", ""), []) + assumed
     assumptions = dict.fromkeys([*cost.machine.assumptions, *module.notes, *assumed, *result.assumptions])
     return replace(result, stage=stage(module), assumptions=tuple(assumptions))
 

@@ -199,3 +199,13 @@ def test_hiding_a_collective_is_credited_to_the_collective(samples):
         result.after.exposed_collective_seconds - result.before.exposed_collective_seconds
     )
     assert sum(result.by_family.values()) == pytest.approx(result.delta_seconds)
+
+
+def test_a_gain_from_our_own_schedule_is_said_not_to_reach_a_tpu(samples):
+    before = hlotool.load(samples / "dumps/mlp.partitioned.hlo.xz")
+    after = hlotool.optimize(before, ["fusion", "schedule"])
+
+    def warns(*sides):
+        return any("XLA would redo it" in note for note in hlotool.diff(*sides).notes)
+
+    assert (warns(before, after), warns(before, before), warns(after, after)) == (True, False, False)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from hlotool.compiler import TIMED_AS_WRITTEN
 from hlotool.costmodel.confidence import difference_error
 from hlotool.costmodel.estimate import Estimate, OpEstimate
 from hlotool.hlo import opcodes
@@ -103,6 +104,8 @@ class Diff:
         ]
         if any(side.machine.chip_is_assumed for side in sides.values()):
             notes.append(f"Nothing names the chip, so {self.after.chip} is assumed: use --chip.")
+        if sum(TIMED_AS_WRITTEN in side.assumptions for side in sides.values()) == 1:
+            notes.append(TIMED_AS_WRITTEN)
         for name, side in sides.items():
             if side.unmodelled:
                 first, more = side.unmodelled[0], len(side.unmodelled) - 1
