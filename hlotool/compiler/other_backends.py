@@ -12,6 +12,7 @@ from typing import Any
 from hlotool.analysis.effects import main_computations
 from hlotool.analysis.values import Value, local_origin
 from hlotool.hlo import Builder, Instruction, Module, opcodes, stages
+from hlotool.hlo.attributes import constant_values
 from hlotool.passes.cleanup.dead_code import remove_dead_code
 from hlotool.passes.cleanup.inlining import inline_calls
 from hlotool.passes.cleanup.synchronous import make_synchronous
@@ -21,13 +22,18 @@ from hlotool.rewrite.replacing import replace_each
 _ONLY_MOVES = (opcodes.MOVES | opcodes.COLLECTIVE | {"select"}) - opcodes.REDUCES - {"bitcast"}
 _COMPUTES = opcodes.ELEMENTWISE | opcodes.MATMUL | opcodes.REDUCES | opcodes.UPDATES
 _CONVOLUTION_ATTRIBUTES = ("window", "dim_labels", "feature_group_count", "batch_group_count")
+_THREEFRY_ROTATIONS = (13, 15, 26, 6)  # an array only where the rounds are a loop, as on a CPU
+_LOWERED_FOR_CPU = (
+    "JAX lowered this for a CPU, whose random numbers and linear algebra take other times than a TPU's: "
+    "use `hlotool dump`, or .trace(...).lower(lowering_platforms=('tpu',))."
+)
 
 
 def undone(module: Module) -> tuple[Module, list[str]]:
     """The module itself unless it was compiled for a CPU or GPU. For timing only: types and sums change."""
     backend = stages.other_backend(module)
     if not backend:
-        return module, []
+        return module, [_LOWERED_FOR_CPU] * _is_lowered_for_cpu(module)
     module = module.copy()
     make_synchronous(module)
     unfuse(module)
@@ -43,6 +49,15 @@ def undone(module: Module) -> tuple[Module, list[str]]:
         f"schedule{', and its widening of bf16 to f32 where that shows' if narrowed else ''}. Its other "
         "rewrites stay: `hlotool dump` or the before_optimizations stage is a truer input."
     ]
+
+
+def _is_lowered_for_cpu(module: Module) -> bool:
+    return any(
+        op.string("custom_call_target").startswith("lapack_")
+        if op.opcode == "custom-call"
+        else op.shape.dims == (4,) and tuple(constant_values(op) or ()) == _THREEFRY_ROTATIONS
+        for op in module.find("custom-call", "constant")
+    )
 
 
 def _without_library_call(call: Instruction) -> Instruction | None:

@@ -1,5 +1,7 @@
 """A module compiled for a CPU or GPU is timed as the program that it was compiled from."""
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import hlotool
@@ -56,3 +58,13 @@ def test_whatif_varies_the_undone_module(faults):
 
 def test_opt_says_that_the_compilers_work_stays(cli, faults):
     assert "compiled for a CPU" in cli("opt", faults / "scan16.cpu.hlo", "--passes", "dce").stderr
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize(
+    "step", [lambda x: x * jax.random.uniform(jax.random.key(0), x.shape), jnp.linalg.qr]
+)
+def test_what_jax_lowered_in_a_cpu_s_way_says_so(step, platform):
+    lowered = jax.jit(step).trace(jnp.ones((8, 8))).lower(lowering_platforms=(platform,))
+    result = hlotool.estimate(hlotool.parse(lowered.as_text("hlo")), chip="v5e")
+    assert any("lowered this for a CPU" in note for note in result.assumptions) == (platform == "cpu")
