@@ -6,7 +6,7 @@ So is a sum across devices that has bf16 on both sides, as `jnp.sum` over a shar
 
 Evidence: the types of matmuls' operands, and of the gathers before them, in compiled dumps of f32 programs.
 No compiled dump has such a sum. XLA's `bfloat16_conversion_folding.cc` folds converts into all-reduces, and
-GPT-3's step in int8 is 19% shorter than f32 sums would allow.
+with f32 sums the estimate of GPT-3's step in int8 is 19% too long.
 """
 
 from __future__ import annotations
