@@ -13,12 +13,21 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["HLOTOOL_JIT_CACHE"] = "off"  # the tests of the cache give it a folder of their own
+# These programs run for less time than LLVM would spend on them. XLA's own passes, such as fusion, are not
+# affected. libtpu reads the variable too, and must compile as it does for users.
+if not importlib.util.find_spec("libtpu"):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1",
+    )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 pytest_plugins = [
     "hlotool.pytest_plugin",
+    "tests.fixtures.forking",
     "tests.fixtures.jax_programs",
     "tests.fixtures.programs",
     "tests.fixtures.running",

@@ -10,6 +10,8 @@ import pytest
 from hlotool import HloError
 from hlotool.xla.worker import ChildError, Worker, WorkerPool, run_in_child
 
+pytestmark = pytest.mark.usefixtures("fresh_children")
+
 
 def run_code(code, **options):
     return run_in_child("builtins:exec", code, doing="testing", **options)
