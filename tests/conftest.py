@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -17,10 +18,10 @@ os.environ["HLOTOOL_JIT_CACHE"] = "off"  # the tests of the cache give it a fold
 # affected. libtpu reads the variable too, and must compile as it does for users.
 if not importlib.util.find_spec("libtpu"):
     os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-        "--xla_cpu_parallel_codegen_split_count=1",
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     )
+
+gc.set_threshold(50_000)  # JAX's caches make each full collection long, and it frees little
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
