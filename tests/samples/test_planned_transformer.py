@@ -5,6 +5,8 @@ import jax
 import numpy as np
 import pytest
 
+from hlotool.xla.execute import compile_quickly
+
 SAMPLES = Path(__file__).parents[2] / "samples"
 
 
@@ -22,7 +24,7 @@ def train():
         assert tokens == 128
         (weights, mean, variance), inputs, targets = common.fill(arguments)
         state = weights, jax.tree.map(lambda m: 0 * m, mean), variance  # the new mean is then the gradient's
-        compiled = step.lower(state, inputs, targets).compile({"xla_backend_optimization_level": 0})
+        compiled = compile_quickly(step.lower(state, inputs, targets), {})
         (_, mean, _), loss = compiled(state, inputs, targets)
         return float(loss), jax.tree.map(np.asarray, mean)
 
